@@ -1,0 +1,1 @@
+"""Files to events, events to folds, folds to batches."""

@@ -1,0 +1,16 @@
+"""The one exception that stands for a user's mistake."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Something that the user can put right. The command line prints it and exits with status 2."""
+
+
+def unknown(what: str, name: str, choices: Iterable[str]) -> UsageError:
+    """The error for a name that is not among the choices, with the nearest one if any is near."""
+    names = sorted(choices)
+    nearest = difflib.get_close_matches(name.rpartition(".")[2], names, n=1)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+    return UsageError(f"Unknown {what} {name!r}. {hint}")

@@ -1,0 +1,43 @@
+"""What a user or a spec says about how a log is read."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+TIME = "time"
+USER = "user"
+
+SplitName = Literal["time", "last", "folds", "none"]
+
+
+class Options(BaseModel):
+    """Typed, immutable settings. An unknown key is an error, and a field's docstring is its help."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
+
+
+class Column(Options):
+    """A side column that a model asks the reader for."""
+
+    kind: Literal["categorical", "numeric", "vector", "time"]
+    known: bool = False
+    """Known before the event, like its date. Otherwise it describes the item, and is hidden with it."""
+
+
+class DataOptions(Options):
+    """The column flags. Each field is a flag of the commands that take `--data`."""
+
+    sequence: str | None = None
+    """Column that says which sequence (trip, session, user) a row belongs to."""
+    item: str | None = None
+    """Column of the item to predict."""
+    time: str | None = None
+    """Column that orders the events."""
+    user: str | None = None
+    """Column of the person behind a sequence."""
+    session_gap: str | None = None
+    """Cut each user's events into trips at pauses longer than this, such as 30m or 2d."""
+    where: list[str] = Field(default_factory=list)
+    """Keep only rows with COLUMN=VALUE. May be repeated."""

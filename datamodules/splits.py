@@ -1,0 +1,95 @@
+"""Splits: events to folds. A draw depends on a sequence's key and the seed, never on an item or on row order."""
+
+import numpy as np
+
+from datamodules.events import Events, Fold, HeldOut, Queries
+from datamodules.options import TIME, SplitName
+from datamodules.vocabulary import scramble
+
+TIME_SHARE = 0.1
+LIGHT_SHARE = 0.1
+TRIP_LENGTH = "trip_length"
+"""The column in which a reader gives a trip's full length, hidden stops included."""
+
+
+def default_split(events: Events) -> SplitName:
+    if events.schema.layout == "booking":
+        return "folds"
+    return "time" if events.schema.layout == "table" and events.schema.clock == "date" else "last"
+
+
+def split(events: Events, name: SplitName, seed: int = 0, n_folds: int = 5) -> list[Fold]:
+    match name:
+        case "none":
+            return []
+        case "time":
+            return [split_by_time(events, seed)]
+        case "last":
+            return [split_last(events)]
+        case "folds":
+            return split_by_sequence(events, n_folds, seed)
+
+
+def inner_fold(events: Events, name: SplitName, seed: int = 0) -> Fold:
+    """One more fold inside a split's visible events, for early stopping, a ranker or a blend."""
+    name = default_split(events) if name == "none" else name
+    if name == "folds":
+        # So little is held out that what learns from the rest needs no refit.
+        return split_last(events, scramble(events.keys, seed + 1) % round(1 / LIGHT_SHARE) == 0)
+    return split(events, name, seed)[0]
+
+
+def hold_out(events: Events, sequences: np.ndarray, positions: np.ndarray) -> HeldOut:
+    """One event of each sequence as a target, with the events before it as the history."""
+    rows = events.offsets[sequences] + positions
+    values = {TIME: events.times, **events.columns}
+    coming = {name: values[name][rows] for name, column in events.schema.columns.items() if column.known}
+    return HeldOut(Queries(events.take(sequences, positions), coming), events.items[rows])
+
+
+def hold_out_last(events: Events, among: np.ndarray | bool = True) -> tuple[np.ndarray, HeldOut]:
+    """The sequences that have a last event to predict, and those events."""
+    sequences = np.flatnonzero((events.lengths >= 2) & finished(events) & among)
+    return sequences, hold_out(events, sequences, events.lengths[sequences] - 1)
+
+
+def finished(events: Events) -> np.ndarray:
+    """Which sequences are here to their end. A contest's test trips are not."""
+    if TRIP_LENGTH not in events.columns:
+        return np.ones(events.n_sequences, dtype=bool)
+    stated = np.append(events.columns[TRIP_LENGTH], 0)[events.offsets[:-1]]
+    return stated == events.lengths
+
+
+def split_last(events: Events, among: np.ndarray | bool = True) -> Fold:
+    sequences, held_out = hold_out_last(events, among)
+    lengths = events.lengths.copy()
+    lengths[sequences] -= 1
+    return Fold(events.take(slice(None), lengths), held_out)
+
+
+def split_by_time(events: Events, seed: int) -> Fold:
+    """Events that tie with the first of the last tenth fall after the cut with it."""
+    first_after = min(int(len(events) * (1 - TIME_SHARE)), len(events) - 1)
+    before = events.where(events.times < np.partition(events.times, first_after)[first_after])
+    earliest = np.maximum(before.lengths, 1)  # a target needs a history
+    sequences = np.flatnonzero(events.lengths > earliest)
+    positions = earliest[sequences] + scramble(events.keys[sequences], seed) % (events.lengths - earliest)[sequences]
+    return Fold(before.take(np.flatnonzero(before.lengths)), hold_out(events, sequences, positions))
+
+
+def split_by_sequence(events: Events, n_folds: int, seed: int) -> list[Fold]:
+    """Unfinished sequences have no target, so they are visible in every fold."""
+    folds = np.where(finished(events), scramble(events.keys, seed) % n_folds, -1)
+    return [
+        Fold(events.take(np.flatnonzero(folds != fold)), hold_out_last(events, folds == fold)[1])
+        for fold in range(n_folds)
+    ]
+
+
+def sample(held_out: HeldOut, limit: int, seed: int = 0) -> HeldOut:
+    """At most `limit` seeded queries, in their old order."""
+    if len(held_out) <= limit:
+        return held_out
+    draws = scramble(held_out.queries.history.keys, seed + 2)
+    return held_out.take(np.sort(np.argpartition(draws, limit)[:limit]))

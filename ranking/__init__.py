@@ -1,0 +1,1 @@
+"""Counting retrievers, candidate features, boosted rankers and blends."""

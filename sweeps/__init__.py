@@ -1,0 +1,1 @@
+"""Optuna studies over a function that they are handed."""

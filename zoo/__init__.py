@@ -1,0 +1,1 @@
+"""The model contract, metrics and the networks."""

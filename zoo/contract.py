@@ -1,0 +1,177 @@
+"""The contract that every model meets, and the context that a fit is handed."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from datamodules.events import Arrays, Events, Fold, HeldOut, Queries, save_arrays
+from zoo.config import ModelConfig
+from zoo.metrics import Metric
+from zoo.topk import NO_ITEM, Catalogue, Ranking
+
+Config = TypeVar("Config", bound=ModelConfig)
+
+CELLS_PER_CHUNK = 2**21
+
+
+class Context(Protocol):
+    """What a fit may ask of the run around it. Devices, caching, resuming and tracking are all behind it."""
+
+    @property
+    def seed(self) -> int: ...
+
+    @property
+    def metric(self) -> Metric:
+        """What choices are made by."""
+
+    @property
+    def repeats(self) -> bool: ...
+
+    @property
+    def checks(self) -> HeldOut | None:
+        """Queries held out of this fit's events, to stop on. A config that `needs_checks` always gets them."""
+
+    @property
+    def deadline(self) -> float:
+        """The `time.time()` by which this fit should be done; infinite without a time limit."""
+
+    def inner_fold(self, events: Events) -> Fold:
+        """The events split once more, in the manner of the run's split."""
+
+    def fit(
+        self,
+        name: str,
+        config: ModelConfig,
+        events: Events,
+        *,
+        checks: HeldOut | None = None,
+        seed: int | None = None,
+        share: float = 1.0,
+    ) -> "Model":
+        """A child model, fitted or found among the finished stages. It gets `share` of the time that is left.
+
+        A config that needs checks and is given none is tuned on an inner fold, then refitted on all `events`.
+        """
+
+    def remember(self, name: str, inputs: list[str], compute: Callable[[], Arrays]) -> Arrays:
+        """The arrays of a stage that is not a model, computed once for these fingerprints of its inputs."""
+
+    def trainer(self, **options: Any) -> Any:
+        """A Lightning Trainer on this fit's devices, which keeps the deadline, checkpoints and reports progress."""
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """Where an interrupted training goes on from: the `ckpt_path` for `Trainer.fit`."""
+
+    def report(self, step: int, values: Mapping[str, float]) -> None:
+        """One point of this fit's curves. The key `score` is the metric on the checks, which a sweep prunes by."""
+
+    def progress(self, done: int, total: int) -> None: ...
+
+    def say(self, message: str) -> None:
+        """Tells the user something that they should know."""
+
+
+class Model(ABC, Generic[Config]):
+    """Fit on events, rank the catalogue or given candidates, save and load.
+
+    A subclass supplies `_fit`, `_top_k` and `_score`. It is handed queries in chunks, without the items that
+    are outside its catalogue, and never an empty history.
+    """
+
+    learned: ClassVar[tuple[str, ...]] = ()
+    """The attributes, all arrays, that `save` and `load` carry."""
+    probabilistic: bool = False
+    """Whether scores are probabilities of being the next item."""
+    floor: float = 0.0
+    """The score of an item about which the model has nothing to say."""
+
+    catalogue: Catalogue
+    key: str
+    """The name of this model among a run's stages."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.parts: dict[str, Model] = {}
+        """Fitted models inside this one. They are saved and loaded beside it."""
+        self.facts: dict[str, Any] = {}
+        """What the fit found out, as JSON values: chosen epochs, weights, importances. Saved with the model."""
+
+    def fit(self, events: Events, context: Context) -> None:
+        self.catalogue = Catalogue.of(events, context.repeats)
+        self._fit(events, context)
+
+    def top_k(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking:
+        """Each query's best k items, within the mask `allowed`. Popular items complete a short list."""
+        catalogue = self.catalogue if allowed is None else self.catalogue.only(allowed)
+        ranking = Ranking.empty(len(queries), k)
+        for rows, chunk in self._chunks(queries, k):
+            ranking.items[rows], ranking.scores[rows] = self._top_k(chunk, k, catalogue)
+        catalogue.fill(queries.history, ranking, self.floor)
+        return ranking
+
+    def score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
+        """float32 scores of a row of candidates a query, on the scale of `top_k`. NO_ITEM scores -inf."""
+        scores = np.full(candidates.shape, self.floor, np.float32)
+        for rows, chunk in self._chunks(queries, candidates.shape[1]):
+            scores[rows] = self._score(chunk, candidates[rows])
+        scores[candidates == NO_ITEM] = -np.inf
+        return scores
+
+    def settled(self) -> ModelConfig:
+        """The config with the choices of this fit written in, for a refit on more events."""
+        return self.config
+
+    def needs(self) -> set[str]:
+        """The fields that a query must carry: columns of its history, and `coming.COLUMN` for its coming event."""
+        return {field for part in self.parts.values() for field in part.needs()}
+
+    def prefers(self) -> set[str]:
+        """The fields that the model uses where a query has them, and does without elsewhere."""
+        return {field for part in self.parts.values() for field in part.prefers()}
+
+    def members(self) -> dict[str, "Model"]:
+        """The parts that are scored beside this model in a fit's table."""
+        return {}
+
+    def save(self, folder: Path) -> None:
+        save_arrays({name: getattr(self, name) for name in self.learned}, folder / "learned.safetensors")
+
+    def load(self, folder: Path) -> None:
+        """Called once `catalogue`, `parts` and `facts` are back in place."""
+        arrays = load_file(folder / "learned.safetensors")
+        for name in self.learned:
+            setattr(self, name, arrays[name])
+
+    @abstractmethod
+    def _fit(self, events: Events, context: Context) -> None: ...
+
+    @abstractmethod
+    def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
+        """Ends in `catalogue.best`, which filters and breaks ties."""
+
+    @abstractmethod
+    def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray: ...
+
+    def _chunks(self, queries: Queries, width: int) -> Iterator[tuple[np.ndarray, Queries]]:
+        items = queries.history.items
+        usable = (items != NO_ITEM) & (self.catalogue.offered[items] | (self.catalogue.counts[items] > 0))
+        queries = replace(queries, history=queries.history.where(usable))
+        answerable = np.flatnonzero(queries.history.lengths)
+        size = max(1, CELLS_PER_CHUNK // max(width, 256))
+        for start in range(0, len(answerable), size):
+            rows = answerable[start : start + size]
+            yield rows, queries if len(rows) == len(queries) else queries.take(rows)
+
+
+def build(config: ModelConfig) -> Model:
+    """An unfitted model. Its module is imported only now, so torch loads only for a network."""
+    place = type(config).model
+    model_class = pkgutil.resolve_name(place) if isinstance(place, str) else place
+    return model_class(config)

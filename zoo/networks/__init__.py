@@ -1,0 +1,1 @@
+"""Sequence networks: LightningModules with their heads and losses."""

@@ -1,0 +1,77 @@
+"""Fitted models on disk: a folder a stage, named by its key. A model refers to its parts by their keys."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from safetensors.numpy import load_file
+
+from datamodules.events import save_arrays
+from zoo.config import parse_config
+from zoo.contract import Model, build
+from zoo.topk import Catalogue
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._in_memory: WeakValueDictionary[str, Model] = WeakValueDictionary()
+
+    def __contains__(self, key: str) -> bool:
+        return (self.folder / key).is_dir()
+
+    @contextmanager
+    def writing(self, key: str) -> Iterator[Path]:
+        """A folder that becomes the stage only once it is complete."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=self.folder) as scratch:
+            draft = Path(scratch) / key
+            draft.mkdir()
+            yield draft
+            try:
+                draft.rename(self.folder / key)
+            except OSError:
+                if key not in self:  # otherwise another process finished the same stage first
+                    raise
+
+    def save(self, model: Model) -> None:
+        self._in_memory[model.key] = model
+        if model.key in self:
+            return
+        for part in model.parts.values():
+            self.save(part)
+        record = {
+            "config": model.config.essence().model_dump(mode="json"),
+            "parts": {name: part.key for name, part in model.parts.items()},
+            "repeats": model.catalogue.repeats,
+            "facts": model.facts,
+        }
+        with self.writing(model.key) as folder:
+            catalogue = {"counts": model.catalogue.counts, "offered": model.catalogue.offered}
+            save_arrays(catalogue, folder / "catalogue.safetensors")
+            (folder / "model.json").write_text(json.dumps(record, indent=1))
+            model.save(folder)
+
+    def load(self, key: str) -> Model:
+        if (model := self._in_memory.get(key)) is not None:
+            return model
+        if not key.isalnum():
+            raise ValueError(f"{key!r} is not the name of a stage")
+        folder = self.folder / key
+        record = json.loads((folder / "model.json").read_text())
+        model = build(parse_config(record["config"]))
+        model.key, model.facts = key, record["facts"]
+        model.parts = {name: self.load(part) for name, part in record["parts"].items()}
+        model.catalogue = Catalogue(**load_file(folder / "catalogue.safetensors"), repeats=record["repeats"])
+        model.load(folder)
+        self._in_memory[key] = model
+        return model
+
+    def keep_only(self, keys: set[str]) -> None:
+        for folder in self.folder.iterdir():
+            if folder.name not in keys:
+                shutil.rmtree(folder)
