@@ -24,7 +24,9 @@ class Ranking(NamedTuple):
 
     @classmethod
     def join(cls, rankings: list[Self]) -> Self:
-        return cls(np.concatenate([part.items for part in rankings]), np.concatenate([part.scores for part in rankings]))
+        return cls(
+            np.concatenate([part.items for part in rankings]), np.concatenate([part.scores for part in rankings])
+        )
 
 
 @dataclass(frozen=True, eq=False)
