@@ -1,0 +1,157 @@
+"""Reads a folder of the KDD Cup 2020 Debiasing track: overlapping phases become one log."""
+
+import io
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import csv
+
+from datamodules.errors import UsageError
+from datamodules.events import Events, Schema, offsets_of
+from datamodules.kdd_split import NO_PHASE, PHASE, PHASES, QUERY_TIME, queries_of
+from datamodules.log import Log
+from datamodules.options import TIME, USER, Column, DataOptions
+from datamodules.vocabulary import UNKNOWN, Vocabulary, keys_of
+
+TRAIN, TEST, QUERIES = "underexpose_train_click", "underexpose_test_click", "underexpose_test_qtime"
+ITEM_FILE, USER_FILE = "underexpose_item_feat.csv", "underexpose_user_feat.csv"
+MOST_PHASES = 62
+CLICK_COLUMNS = {"user": pa.string(), "item": pa.string(), "time": pa.float64()}
+QUERY_COLUMNS = {"user": pa.string(), "time": pa.float64()}
+USER_COLUMNS = {"user": pa.string(), "age": pa.float32(), "gender": pa.string(), "city": pa.float32()}
+NANOSECONDS_PER_STEP = 174
+"""Of the 2**53 steps that a float has below 1. The organisers hid the unit; the clicks' daily rhythm gives it."""
+
+
+def is_kdd_folder(path: Path) -> bool:
+    return path.is_dir() and bool(_phase_files(path, TRAIN) or _phase_files(path, TEST))
+
+
+def read_kdd(folder: Path, vocabulary: Vocabulary | None = None) -> Log:
+    """With a run's `vocabulary`, an item outside it gets the code UNKNOWN."""
+    files = {kind: _phase_files(folder, kind) for kind in (TRAIN, TEST, QUERIES)}
+    item_file, user_file = (next(iter(_find(folder, name)), None) for name in (ITEM_FILE, USER_FILE))
+    clicks = _read_phases([*files[TRAIN].items(), *files[TEST].items()], CLICK_COLUMNS)
+    asked = _read_phases(list(files[QUERIES].items()), QUERY_COLUMNS)
+    if clicks.empty:
+        raise UsageError(f"{folder} holds no clicks. Expected files such as {TRAIN}-0.csv with lines user,item,time.")
+    if (repeated := asked["user"][asked["user"].duplicated()]).size:
+        raise UsageError(f"User {repeated.iloc[0]} has two queries in the {QUERIES} files. Keep one query a user.")
+
+    described, vectors = _read_vectors(item_file) if item_file else (np.array([], object), {})
+    item_rows, clicked = pd.factorize(clicks["item"])
+    if vocabulary is None:
+        vocabulary = Vocabulary.of(np.concatenate([clicked, described]))
+    user_rows, user_ids = pd.factorize(pd.concat([clicks["user"], asked["user"]]))
+    users = Vocabulary.of(user_ids)
+    owners, askers = np.split(users.encode(user_ids)[user_rows], [len(clicks)])
+    rows, phases = _merge(owners, item_rows, clicks["time"].to_numpy(), clicks["phase"].to_numpy())
+
+    keys = keys_of(users.ids)
+    traits = {USER: keys, PHASE: np.full(len(users), NO_PHASE), QUERY_TIME: np.zeros(len(users), np.int64)}
+    traits[PHASE][askers], traits[QUERY_TIME][askers] = asked["phase"], asked["time"]
+    # A query's phase is no known column: under the time split it would tell which items the future phase keeps.
+    schema = Schema(
+        n_items=len(vocabulary), clock="date", layout="kdd", columns={TIME: Column(kind="time", known=True)}
+    )
+    events = Events(
+        schema,
+        items=vocabulary.encode(clicked)[item_rows[rows]],
+        times=clicks["time"].to_numpy()[rows],
+        offsets=offsets_of(np.bincount(owners[rows], minlength=len(users))),
+        keys=keys,
+        columns={PHASES: phases},
+        traits=traits | (_read_profiles(user_file, users) if user_file else {}),
+        content={
+            name: _placed(values, vocabulary.encode(described), len(vocabulary)) for name, values in vectors.items()
+        },
+    )
+
+    present = sorted({phase for found in files.values() for phase in found})
+    missing = [f"{kind}-{phase}.csv" for phase in present for kind in files if phase not in files[kind]]
+    missing += [name for name, path in ((ITEM_FILE, item_file), (USER_FILE, user_file)) if not path]
+    notes = [f"Merged {len(clicks):,} lines of {len(present)} phases into {len(events):,} distinct clicks."]
+    notes += [f"Going on without these missing files: {', '.join(missing)}."] if missing else []
+    askers = np.sort(askers)
+    return Log(
+        events, vocabulary, users.ids, queries_of(events, askers), users.ids[askers], DataOptions(), folder.name, notes
+    )
+
+
+def _find(folder: Path, pattern: str) -> list[Path]:
+    """The official tree is two folders deep. A flattened copy is as good."""
+    places = ("", "underexpose_*/", "underexpose_*/underexpose_*/")
+    return [path for place in places for path in sorted(folder.glob(place + pattern))]
+
+
+def _phase_files(folder: Path, kind: str) -> dict[int, Path]:
+    found = ((re.fullmatch(rf"{kind}-(\d+)", path.stem), path) for path in _find(folder, f"{kind}-*.csv"))
+    return {int(match[1]): path for match, path in found if match}
+
+
+def _read_table(path: Path, columns: dict[str, pa.DataType]) -> pd.DataFrame:
+    try:
+        names, types = csv.ReadOptions(column_names=list(columns)), csv.ConvertOptions(column_types=columns)
+        table = csv.read_csv(path, names, convert_options=types) if path.stat().st_size else None
+    except pa.ArrowInvalid as error:
+        raise UsageError(f"{path} should have no header and lines of {','.join(columns)}: {error}") from None
+    return (table or pa.schema(columns).empty_table()).to_pandas()
+
+
+def _read_phases(files: list[tuple[int, Path]], columns: dict[str, pa.DataType]) -> pd.DataFrame:
+    """The files as one table, with each line's phase, and times as integers that lose no digit."""
+    tables = [pa.schema(columns).empty_table().to_pandas().assign(phase=0)]
+    for phase, path in files:
+        table = _read_table(path, columns)
+        if phase > MOST_PHASES or not table["time"].between(0, 1).all():
+            raise UsageError(f"{path} needs a time from 0 to 1 on every line, and a phase from 0 to {MOST_PHASES}.")
+        tables.append(table.assign(phase=phase))
+    joined = pd.concat(tables, ignore_index=True)
+    return joined.assign(time=(joined["time"] * 2.0**53).round().astype(np.int64) * NANOSECONDS_PER_STEP)
+
+
+def _merge(
+    users: np.ndarray, items: np.ndarray, times: np.ndarray, phases: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The first line of each distinct click, by user, time and line, and the mask of the phases that hold it."""
+    order = np.lexsort((times, users.astype(np.int64) * (items.max() + 1) + items))
+    changes = [np.diff(values[order], prepend=-1) != 0 for values in (users, items, times)]
+    starts = np.flatnonzero(np.logical_or.reduce(changes))
+    rows, masks = order[starts], np.bitwise_or.reduceat(1 << phases[order], starts)
+    in_time = np.lexsort((rows, times[rows], users[rows]))
+    return rows[in_time], masks[in_time]
+
+
+def _read_vectors(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The ids and the unit vectors of lines like `item,[text, ...],[image, ...]`."""
+    content = path.read_bytes()
+    mistake = UsageError(f"{path} should have lines of item,[text numbers],[image numbers], all of one length.")
+    first = re.match(rb"[^,\n]+,\s*\[([^]\n]+)\],\s*\[[^]\n]+\]", content)
+    if not first:
+        raise mistake
+    try:
+        table = pd.read_csv(io.BytesIO(content.translate(None, b"[] ")), header=None, dtype={0: str})
+        numbers = table.iloc[:, 1:].to_numpy(np.float32)
+    except ValueError:
+        raise mistake from None
+    if not np.isfinite(numbers).all():
+        raise mistake
+    halves = zip(("text", "image"), np.hsplit(numbers, [first[1].count(b",") + 1]), strict=True)
+    units = {name: half / np.linalg.norm(half, axis=1, keepdims=True).clip(min=1e-12) for name, half in halves}
+    return table[0].to_numpy(object), units
+
+
+def _read_profiles(path: Path, users: Vocabulary) -> dict[str, np.ndarray]:
+    """Age level, gender (1 for F) and city level of each user, NaN where not given."""
+    table = _read_table(path, USER_COLUMNS).drop_duplicates("user").set_index("user").reindex(users.ids)
+    table["gender"] = table["gender"].map({"M": 0.0, "F": 1.0})
+    return {name: table[name].to_numpy(np.float32) for name in table}
+
+
+def _placed(values: np.ndarray, codes: np.ndarray, size: int) -> np.ndarray:
+    placed = np.zeros((size, values.shape[1]), np.float32)
+    placed[codes[codes != UNKNOWN]] = values[codes != UNKNOWN]
+    return placed

@@ -1,0 +1,1 @@
+"""Item embeddings from random walks: node2vec and DeepWalk."""
