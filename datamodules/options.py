@@ -34,10 +34,18 @@ class DataOptions(Options):
     item: str | None = None
     """Column of the item to predict."""
     time: str | None = None
-    """Column that orders the events."""
+    """Column that orders the events. DATE,COLUMN adds a time of day or a tie-breaker; none keeps the rows' order."""
     user: str | None = None
     """Column of the person behind a sequence."""
     session_gap: str | None = None
     """Cut each user's events into trips at pauses longer than this, such as 30m or 2d."""
     where: list[str] = Field(default_factory=list)
     """Keep only rows with COLUMN=VALUE. May be repeated."""
+    time_format: str | None = None
+    """How dates are written: day-first, month-first, year-first or a strptime pattern."""
+    time_unit: str | None = None
+    """What a numeric time counts: d, h, m, s, ms, us or ns; or count or fraction, which are no length of time."""
+    decimal: str | None = None
+    """Whether numbers such as 1,234 have a decimal comma or a decimal point: comma or point."""
+    text_model: str | None = None
+    """Sentence model (a name or folder for transformers) that embeds the text in --items."""

@@ -1,0 +1,87 @@
+"""Rows to a log: put in order, cut into trips, coded, and parted from their coming events."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from datamodules.cells import Labels
+from datamodules.errors import UsageError
+from datamodules.events import Events, Queries, Schema, offsets_of, pick, spans
+from datamodules.log import MAX_SEQUENCE_LENGTH, Log
+from datamodules.options import TIME, USER, Column, DataOptions
+from datamodules.rows import Rows
+from datamodules.times import read_gap
+from datamodules.vocabulary import Vocabulary, keys_of
+
+COMING = -2
+"""The item code of a coming event, until `finish` takes it out."""
+
+
+def in_order(rows: Rows) -> Rows:
+    """Sequences by key, events by time, ties by row. Sequence codes then run from 0 upwards."""
+    by_key = np.argsort(keys_of(rows.sequences.texts), kind="stable")
+    ranks = np.empty_like(by_key)
+    ranks[by_key] = np.arange(len(by_key))
+    rows = replace(rows, sequences=Labels(ranks[rows.sequences.codes], rows.sequences.texts[by_key]))
+    by_time = np.lexsort([*reversed(rows.ties), rows.times.values])
+    # Sorting distinct packed integers is several times quicker than a second stable sort.
+    size = len(by_time)
+    return rows.take(by_time[np.sort(rows.sequences.codes[by_time] * size + np.arange(size)) % size])
+
+
+def cut_into_trips(rows: Rows, gap: str) -> Rows:
+    rows = in_order(rows)
+    owners = rows.sequences.codes
+    starts = np.append(True, (np.diff(owners) != 0) | (np.diff(rows.times.values) > read_gap(gap, rows.times)))
+    counts = np.bincount(owners[starts])
+    numbers = pd.Series(spans(np.ones_like(counts), counts)).astype(str).to_numpy(dtype=object)
+    return replace(rows, sequences=Labels(np.cumsum(starts) - 1, rows.sequences.texts[owners[starts]] + "_" + numbers))
+
+
+def arrange(rows: Rows, notes: list[str]) -> Rows:
+    """In order, and without an item only at the end of a sequence."""
+    rows = in_order(rows)
+    inner = np.append(np.diff(rows.sequences.codes) == 0, False)
+    rows = rows.drop(inner & (rows.items.codes < 0), "without an item", notes)
+    if not len(rows.items.texts):
+        raise UsageError("No row has an item.")
+    return rows
+
+
+def to_events(rows: Rows, vocabulary: Vocabulary, columns: Mapping[str, Column], trips: bool) -> Events:
+    offsets = offsets_of(np.bincount(rows.sequences.codes))
+    return Events(
+        Schema(n_items=len(vocabulary), clock=rows.times.clock, trips=trips, columns=dict(columns)),
+        np.append(vocabulary.encode(rows.items.texts), np.int32(COMING))[rows.items.codes],
+        rows.times.values,
+        offsets,
+        keys_of(rows.sequences.texts),
+        rows.columns,
+        {} if rows.users is None else {USER: rows.users[offsets[:-1]]},
+    )
+
+
+def finish(
+    events: Events, ids: np.ndarray, vocabulary: Vocabulary, options: DataOptions, name: str, notes: list[str]
+) -> Log:
+    ends = events.offsets[1:] - 1
+    asking = np.flatnonzero(events.items[ends] == COMING)
+    values = {TIME: events.times, **events.columns}
+    coming = pick({key: values[key] for key, column in events.schema.columns.items() if column.known}, ends[asking])
+    events = events.where(events.items != COMING)
+    excess = np.maximum(events.lengths - MAX_SEQUENCE_LENGTH, 0)
+    if cut := np.count_nonzero(excess):
+        notes.append(
+            f"Cut {cut:,} sequence{'s' * (cut > 1)} to the newest {MAX_SEQUENCE_LENGTH:,} events, "
+            f"leaving out {excess.sum():,}; the longest is {ids[excess.argmax()]!r}."
+        )
+        events = events.newest(MAX_SEQUENCE_LENGTH)
+    if not events.timed:
+        events = replace(events, times=events.positions)
+    if not len(asking):
+        return Log(events, vocabulary, ids, Queries(events), ids, options, name, notes)
+    filled = np.flatnonzero(events.lengths)
+    queries = Queries(events.take(asking), coming)
+    return Log(events.take(filled), vocabulary, ids[filled], queries, ids[asking], options, name, notes)

@@ -1,0 +1,128 @@
+"""A table to the rows of a log: filtered, typed, and without those that lack an id or a time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from datamodules.cells import Labels, labels, numbers, vectors
+from datamodules.errors import UsageError
+from datamodules.events import Arrays, pick
+from datamodules.names import Roles, listed, need
+from datamodules.options import TIME, Column, DataOptions
+from datamodules.times import NO_TIME, Times, is_time_of_day, read_times, times_of_day
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Events in the order of the file."""
+
+    sequences: Labels
+    items: Labels
+    """A row without an item is its sequence's coming event."""
+    times: Times
+    ties: list[np.ndarray]
+    """What orders events of equal time, before the rows' order does."""
+    users: np.ndarray | None
+    columns: Arrays
+    places: pd.Index
+    """Line or row numbers."""
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        return Rows(
+            self.sequences.take(rows),
+            self.items.take(rows),
+            self.times._replace(values=self.times.values[rows]),
+            [tie[rows] for tie in self.ties],
+            None if self.users is None else self.users[rows],
+            pick(self.columns, rows),
+            self.places[rows],
+        )
+
+    def drop(self, unusable: np.ndarray, reason: str, notes: list[str]) -> "Rows":
+        if not unusable.any():
+            return self
+        first = f"{self.places.name} {self.places[unusable].min()}"
+        if unusable.all():
+            raise UsageError(f"Every row is {reason}, from {first} on.")
+        count = np.count_nonzero(unusable)
+        notes.append(f"Dropped {count:,} row{'s' * (count > 1)} {reason}, the first on {first}.")
+        return self.take(~unusable)
+
+
+def select(table: pd.DataFrame, conditions: list[str]) -> pd.DataFrame:
+    """The rows that --where keeps. Conditions on one column are alternatives."""
+    allowed: dict[str, list[str]] = {}
+    for condition in conditions:
+        name, equals, value = condition.partition("=")
+        if not equals or name.endswith(("!", "<", ">")):
+            raise UsageError(f"--where {condition} is not of the form COLUMN=VALUE.")
+        allowed.setdefault(need(table.columns, name, "--where"), []).append(value.strip())
+    for name, values in allowed.items():
+        found = labels(table[name])
+        keep = np.array([text in values for text in (*found.texts, "")])[found.codes]
+        if not keep.any():
+            raise UsageError(f"No row has {name}={' or '.join(values)}. The values are {listed(found.texts, 10)}.")
+        table = table[keep]
+    return table
+
+
+def read_rows(
+    table: pd.DataFrame, roles: Roles, options: DataOptions, columns: Mapping[str, Column], notes: list[str]
+) -> Rows:
+    if table.empty:
+        raise UsageError("There are no rows below the header.")
+    if TIME in columns and not roles.times:
+        raise UsageError("The model needs the time of each event. Name its column with --time.")
+    sequences, items = labels(table[roles.sequence]), labels(table[roles.item])
+    named = sequences.codes >= 0
+    usable = named & ((items.codes >= 0) | any(column.known for column in columns.values()))
+    if not usable.all():  # a footer's other cells need not make sense
+        table = table.where(pd.Series(usable, table.index), axis=0) if table.index.is_unique else table
+    times, ties = _read_order(table, roles.times, options)
+    if times.format:
+        options = options.model_copy(update={"time_format": times.format})
+    sides = {
+        name: side_column(table[need(table.columns, name, "the model uses it")], column, options, times.values)
+        for name, column in columns.items()
+        if name != TIME
+    }
+    users = None
+    if roles.user:
+        people = labels(table[roles.user])
+        users = np.where(people.codes >= 0, people.keys(), sequences.keys())  # nobody's sequences share no user
+    rows = Rows(sequences, items, times, ties, users, sides, table.index)
+    rows = rows.drop(~usable, f"without a value in {roles.sequence!r} or {roles.item!r}", notes)
+    return rows.drop(rows.times.values == NO_TIME, "without a time", notes)
+
+
+def side_column(values: pd.Series, column: Column, options: DataOptions, event_times: np.ndarray) -> np.ndarray:
+    match column.kind:
+        case "categorical":
+            return labels(values).keys()
+        case "numeric":
+            return numbers(values, options.decimal).astype(np.float32)
+        case "vector":
+            return vectors(values)
+        case "time":
+            times = read_times(values, options).values
+            return np.where(times == NO_TIME, event_times, times)
+
+
+def _read_order(table: pd.DataFrame, names: list[str], options: DataOptions) -> tuple[Times, list[np.ndarray]]:
+    if not names:
+        return Times(np.zeros(len(table), np.int64), "none"), []
+    times, ties = read_times(table[names[0]], options), []
+    for name in names[1:]:
+        if times.clock == "date" and is_time_of_day(table[name]):
+            within = times_of_day(table[name])
+            missing = (times.values == NO_TIME) | (within == NO_TIME)
+            times = times._replace(values=np.where(missing, NO_TIME, times.values + within))
+            continue
+        finer = read_times(table[name], options.model_copy(update={"time_unit": None}))
+        if finer.clock == "date" and not options.time:  # a full timestamp beside its date
+            times = finer
+        else:
+            ties.append(finer.values)
+    return times, ties

@@ -1,0 +1,196 @@
+"""A column of dates, epochs or counters, to int64."""
+
+import re
+import warnings
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
+
+from datamodules.cells import bad_cell, not_a_number, present, try_numbers
+from datamodules.errors import UsageError, unknown
+from datamodules.options import DataOptions
+
+NO_TIME = np.iinfo(np.int64).min
+SECOND = 10**9
+DURATIONS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": 86400 * SECOND}
+SCALES = DURATIONS | {"count": SECOND, "fraction": 10**18}
+"""What one unit of a numeric time is stored as."""
+FIRST_EPOCH = 10**17
+"""March 1973. Numbers that would fall before it are counters."""
+
+_UNIT_WORDS = {
+    "ns": "ns|nanos|nanoseconds?", "us": "us|micros|microseconds?", "ms": "ms|millis|milliseconds?",
+    "s": "s|secs?|seconds?", "m": "m|mins?|minutes?", "h": "h|hrs?|hours?", "d": "d|days?",
+}  # fmt: skip
+_ORDERS = {"day-first": (2, 1, 0), "month-first": (2, 0, 1), "year-first": (0, 1, 2)}
+_SHORT_DATE = r"^\d{1,2}[./-] ?\d{1,2}[./-] ?(?:\d{4}|\d{2})\b"
+_COMPACT_DATES = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_TIME_OF_DAY = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[AaPp][Mm])?"
+_MAX_FORMATS = 8
+
+
+class Times(NamedTuple):
+    values: np.ndarray
+    """int64, with NO_TIME for a missing one."""
+    clock: Literal["none", "counter", "date"]
+    unit: str | None = None
+    """What the numbers counted, if they were numbers."""
+    format: str | None = None
+    """The order of day and month, where the dates had to settle it."""
+
+
+def read_times(column: pd.Series, options: DataOptions) -> Times:
+    if options.time_unit is not None and unit_named(options.time_unit) not in SCALES:
+        raise unknown("--time-unit", options.time_unit, SCALES)
+    if options.time_format is not None and options.time_format not in _ORDERS and "%" not in options.time_format:
+        raise unknown("--time-format", options.time_format, _ORDERS)
+    if column.dtype.kind == "M":
+        return Times(_nanoseconds(column, pd.to_datetime(column, utc=True)), "date")
+    if column.dtype.kind == "m":
+        return Times(column.astype("timedelta64[ns]").to_numpy().view(np.int64), "counter", "s")
+    patterned = "%" in (options.time_format or "")
+    if not patterned and (counted := try_numbers(column, options.decimal)) is not None:
+        return _from_numbers(counted, options.time_unit and unit_named(options.time_unit))
+    codes, distinct = present(column).factorize()
+    firsts = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
+    times = _from_text(pd.Series(distinct, column.index[firsts], name=column.name), options.time_format)
+    return times._replace(values=np.append(times.values, NO_TIME)[codes])
+
+
+def is_time_of_day(column: pd.Series) -> bool:
+    written = present(column.dropna().head(100)).dropna()
+    return len(written) > 0 and bool(written.str.fullmatch(_TIME_OF_DAY).all())
+
+
+def times_of_day(column: pd.Series) -> np.ndarray:
+    """Nanoseconds since midnight."""
+    return read_times("1970-01-01 " + present(column), DataOptions()).values
+
+
+def unit_named(word: str) -> str:
+    return next((unit for unit, words in _UNIT_WORDS.items() if re.fullmatch(words, word, re.IGNORECASE)), word)
+
+
+def read_gap(gap: str, times: Times) -> int:
+    """A --session-gap on the scale of the times. A bare number counts what the time column does."""
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-zA-Z]*)\s*", gap)
+    if not found or (found[2] and unit_named(found[2]) not in DURATIONS):
+        raise UsageError(f"--session-gap {gap} is not a length of time such as 90s, 30m, 6h or 2d.")
+    if times.clock == "none":
+        raise UsageError("--session-gap needs times. Name their column with --time.")
+    if found[2] and times.clock == "counter" and times.unit not in DURATIONS:
+        raise UsageError(
+            f"The times are plain numbers. Say what they count with --time-unit, or drop the {found[2]!r}."
+        )
+    unit = unit_named(found[2]) or times.unit
+    if unit is None:
+        raise UsageError(f"--session-gap {gap} needs a unit, as in {gap}s, {gap}m, {gap}h or {gap}d.")
+    return round(float(found[1]) * SCALES[unit])
+
+
+def _from_numbers(column: pd.Series, unit: str | None) -> Times:
+    rough = column.to_numpy(np.float64, na_value=np.nan)
+    valid = np.isfinite(rough)
+    seen = rough[valid]
+    if not len(seen):
+        return Times(np.full(len(column), NO_TIME), "counter", unit)
+    middle, whole = float(np.median(seen)), bool((seen == np.floor(seen)).all())
+    digits = len(str(int(middle)))
+    if unit is None and whole and digits in _COMPACT_DATES and str(int(middle))[:2] in ("19", "20"):
+        dates = pd.to_datetime(present(column), format=_COMPACT_DATES[digits], errors="coerce", utc=True)
+        if dates.count() == len(seen):
+            return Times(_nanoseconds(column, dates), "date")
+    if unit is None:
+        unit = next((name for name in ("ns", "us", "ms", "s") if middle * SCALES[name] >= FIRST_EPOCH), None)
+        if unit and (coarser := (rough * SCALES[unit] < FIRST_EPOCH / 10) & (rough >= FIRST_EPOCH / SECOND)).any():
+            raise bad_cell(column, coarser, f"is not in {unit!r} like the other times. Use one unit, or --time-unit.")
+        last_word = unit_named(re.split(r"[\W_]+", str(column.name).strip(" )]"))[-1])
+        unit = unit or (last_word if last_word in DURATIONS else None)
+        unit = unit or ("fraction" if not whole and np.abs(seen).max() <= 1 else "count")
+    scale = SCALES[unit]
+    if (beyond := valid & (np.abs(rough) * scale > 9.2e18)).any():
+        raise bad_cell(column, beyond, f"is out of range for times in {unit!r}. Use one unit, or pass --time-unit.")
+    dated = unit in DURATIONS and middle * scale >= FIRST_EPOCH
+    if pd.api.types.is_integer_dtype(column.dtype):
+        values = column.to_numpy(np.int64, na_value=0) * scale
+    else:
+        fractions, wholes = np.modf(np.where(valid, rough, 0))
+        grain = 1000 if dated and scale >= 1000 else 1  # a float holds an epoch to the microsecond
+        values = wholes.astype(np.int64) * scale + np.rint(fractions * (scale // grain)).astype(np.int64) * grain
+    return Times(np.where(valid, values, NO_TIME), "date" if dated else "counter", unit)
+
+
+def _from_text(written: pd.Series, form: str | None) -> Times:
+    """`written` holds distinct texts, none of them missing."""
+    if form and form not in _ORDERS:
+        try:
+            dates = _parse(written, form)
+        except ValueError as error:
+            raise UsageError(f"--time-format {form} is not a pattern: {error}.") from None
+        if dates.isna().any():
+            raise bad_cell(written, dates.isna(), f"does not fit --time-format {form}.")
+        return Times(_nanoseconds(written, dates), "date", format=form)
+    if is_time_of_day(written):
+        return Times(times_of_day(written), "counter", "s")
+    if written.head(100).str.fullmatch(r"[+-]?[\d,]*\.?[\d,]*").mean() > 0.5:
+        raise not_a_number(written)
+    text, form = _year_first(written, form)
+    text = text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
+    values = _nanoseconds(written, _parse(text, "ISO8601"))
+    for _ in range(_MAX_FORMATS):
+        left = values == NO_TIME
+        if not left.any() or (pattern := _pattern_of(text[left].iloc[0])) is None:
+            break
+        values[left] = _nanoseconds(written[left], _parse(text[left], pattern))
+    if (values == NO_TIME).any():
+        raise bad_cell(written, values == NO_TIME, "is not a date or a number. Mend it, or pass --time-format.")
+    return Times(values, "date", format=form)
+
+
+def _year_first(written: pd.Series, form: str | None) -> tuple[pd.Series, str | None]:
+    """Rewrites dates such as 31/01/2024, in the one order that fits the whole column."""
+    short = written.str.contains(_SHORT_DATE).to_numpy()
+    if not short.any():
+        return written, form
+    codes, days = written[short].str.replace(f"({_SHORT_DATE}).*", r"\1", regex=True).factorize()
+    parts = [re.findall(r"\d+", day) for day in days]
+    readings = {order: np.array([_iso(day, order) for day in parts]) for order in ([form] if form else _ORDERS)}
+    fitting = [order for order, reading in readings.items() if all(reading)]
+    if not fitting:
+        order = max(readings, key=lambda order: np.count_nonzero(readings[order]))
+        raise bad_cell(written[short], readings[order][codes] == "", f"is not a {order} date, as the others are.")
+    if (differ := readings[fitting[0]] != readings[fitting[-1]]).any():
+        flags = " or ".join(f"--time-format {order}" for order in fitting)
+        raise bad_cell(written[short], differ[codes], f"can be read as more than one date. Pass {flags}.")
+    rest = written[short].str.replace(_SHORT_DATE + ",?", "", regex=True)
+    text = written.copy()
+    text[short] = (pd.Series(readings[fitting[0]][codes], rest.index, str) + rest).array
+    return text, fitting[0] if len(fitting) == 1 else None
+
+
+def _iso(parts: list[str], order: str) -> str:
+    year, month, day = (int(parts[place]) for place in _ORDERS[order])
+    year += 0 if year > 99 else 2000 if year < 69 else 1900
+    try:
+        return pd.Timestamp(year, month, day).date().isoformat()
+    except ValueError:
+        return ""
+
+
+def _pattern_of(text: str) -> str | None:
+    """The pattern of a date that spells its month or starts with its year, and so cannot be mistaken."""
+    with warnings.catch_warnings(action="ignore"):
+        pattern = guess_datetime_format(text)
+    return pattern if pattern and "%d" in pattern and re.search(r"^%Y\W*%m|%[bB]", pattern) else None
+
+
+def _parse(text: pd.Series, pattern: str) -> pd.Series:
+    return pd.to_datetime(text, format=pattern, errors="coerce", utc=True, cache=False)
+
+
+def _nanoseconds(column: pd.Series, dates: pd.Series) -> np.ndarray:
+    if (beyond := ((dates.dt.year < 1678) | (dates.dt.year > 2261)).fillna(False)).any():
+        raise bad_cell(column, beyond, "is not between the years 1678 and 2261.")
+    return dates.astype("datetime64[ns, UTC]").dt.tz_localize(None).to_numpy(copy=True).view(np.int64)
