@@ -10,7 +10,7 @@ from datamodules.cells import Labels
 from datamodules.errors import UsageError
 from datamodules.events import Events, Queries, Schema, offsets_of, pick, spans
 from datamodules.log import MAX_SEQUENCE_LENGTH, Log
-from datamodules.options import TIME, USER, Column, DataOptions
+from datamodules.options import TIME, USER, Column
 from datamodules.rows import Rows
 from datamodules.times import read_gap
 from datamodules.vocabulary import Vocabulary, keys_of
@@ -63,9 +63,9 @@ def to_events(rows: Rows, vocabulary: Vocabulary, columns: Mapping[str, Column],
     )
 
 
-def finish(
-    events: Events, ids: np.ndarray, vocabulary: Vocabulary, options: DataOptions, name: str, notes: list[str]
-) -> Log:
+def finish(log: Log) -> Log:
+    """Takes the coming events out of a log that still holds them, and cuts overlong sequences."""
+    events, ids, notes = log.events, log.sequence_ids, list(log.notes)
     ends = events.offsets[1:] - 1
     asking = np.flatnonzero(events.items[ends] == COMING)
     values = {TIME: events.times, **events.columns}
@@ -81,7 +81,7 @@ def finish(
     if not events.timed:
         events = replace(events, times=events.positions)
     if not len(asking):
-        return Log(events, vocabulary, ids, Queries(events), ids, options, name, notes)
+        return replace(log, events=events, queries=Queries(events), notes=notes)
     filled = np.flatnonzero(events.lengths)
-    queries = Queries(events.take(asking), coming)
-    return Log(events.take(filled), vocabulary, ids[filled], queries, ids[asking], options, name, notes)
+    log = replace(log, queries=Queries(events.take(asking), coming), query_ids=ids[asking], notes=notes)
+    return replace(log, events=events.take(filled), sequence_ids=ids[filled])

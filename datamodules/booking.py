@@ -9,7 +9,8 @@ import pandas as pd
 from datamodules.cells import labels
 from datamodules.errors import UsageError
 from datamodules.events import Events
-from datamodules.names import find, fold, need
+from datamodules.headers import is_numbered, no_header
+from datamodules.names import find, fold, listed, need
 from datamodules.options import TIME, Column, DataOptions
 from datamodules.splits import TRIP_LENGTH
 from datamodules.tables import read_table
@@ -48,24 +49,25 @@ def is_booking(table: pd.DataFrame) -> bool:
 
 
 def read_files(paths: list[Path]) -> pd.DataFrame:
-    tables = []
+    tables = {}
     for path in paths:
         with about(path.name):
             table = read_table(path, NAMES)
-            tables.append(
-                table.rename(columns={need(table.columns, name, "Booking.com layout"): name for name in NAMES})
-            )
+            if is_numbered(table):
+                raise no_header(table, f"The Booking.com layout has the columns {listed(NAMES)}.")
+            names = {need(table.columns, name, "the Booking.com layout has it"): name for name in NAMES}
+            tables[path.name] = table.rename(columns=names)
     return join(tables)
 
 
-def join(tables: list[pd.DataFrame]) -> pd.DataFrame:
+def join(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
     """The train trips, then the test trips."""
     if len(tables) == 2:
-        train, test = (pd.Index(labels(table[FLAGS["sequence"]]).texts, dtype=object) for table in tables)
+        train, test = (pd.Index(labels(table[FLAGS["sequence"]]).texts, dtype=object) for table in tables.values())
         if len(both := train.intersection(test)):
             raise UsageError(f"The trip {both[0]!r} is in both the train and the test file.")
     table = pd.concat(tables, join="inner")
-    table.attrs = {"form": "Booking.com layout"}
+    table.attrs = {"form": " and ".join(tables)}
     return table
 
 

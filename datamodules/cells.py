@@ -40,10 +40,16 @@ class Labels(NamedTuple):
         return Labels(np.append(np.cumsum(used) - 1, -1)[codes], self.texts[used])
 
 
+def place_of(index: pd.Index, row: int) -> str:
+    """Such as `line 5`, or `line 5 of test_set.csv` in a table joined from several files."""
+    if isinstance(index, pd.MultiIndex):
+        return f"{index.names[1] or 'row'} {index[row][1]} of {index[row][0]}"
+    return f"{index.name or 'row'} {index[row]}"
+
+
 def bad_cell(column: pd.Series, wrong: np.ndarray | pd.Series, complaint: str) -> UsageError:
     row = int(np.argmax(wrong))
-    place = f" on {column.index.name} {column.index[row]}" if column.index.name else ""
-    return UsageError(f"{str(column.iloc[row])[:60]!r} in {column.name!r}{place} {complaint}")
+    return UsageError(f"{str(column.iloc[row])[:60]!r} in {column.name!r} on {place_of(column.index, row)} {complaint}")
 
 
 def text_of(value: Any) -> str:

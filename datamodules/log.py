@@ -26,3 +26,5 @@ class Log:
     """What to call the data in output. Synthetic data says so here."""
     notes: list[str] = field(default_factory=list)
     """What the user should hear about the reading: rows dropped, sequences cut, files missing."""
+    form: str = ""
+    """What kind of file it was taken for."""

@@ -1,20 +1,27 @@
 """`read_log`: whatever a user brings, to a log."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from datamodules import booking
 from datamodules.assembly import arrange, cut_into_trips, finish, to_events
+from datamodules.errors import UsageError
+from datamodules.events import Queries
+from datamodules.headers import LINES, is_numbered, no_header
+from datamodules.items import Catalogue, read_items
+from datamodules.kdd import is_kdd_folder, read_kdd
 from datamodules.log import Log
-from datamodules.names import USUAL, Roles, find, flagged, time_names
+from datamodules.names import USERS, USUAL, Roles, find, flagged, listed, time_names
 from datamodules.options import Column, DataOptions
 from datamodules.rows import Rows, read_rows, select
 from datamodules.synthetic import demo_trips
-from datamodules.tables import Source, is_numbered, no_header, read_table
+from datamodules.tables import Source, read_table
 from datamodules.text import about
-from datamodules.vocabulary import Vocabulary
+from datamodules.vocabulary import UNKNOWN, Vocabulary
 
 
 def read_log(
@@ -30,26 +37,65 @@ def read_log(
     `columns` are the side columns to keep. With a fitted run's `vocabulary`, items that it lacks are UNKNOWN, and
     `options` are defaults: one that names a column which is not there is passed over.
     """
-    notes: list[str] = []
-    name = _name_of(source)
-    with about(source if isinstance(source, str | Path) else name):
-        table = _open(source, options, notes)
-        if vocabulary is not None:
-            options = _applicable(options, list(table.columns), notes)
-        contest = booking.is_booking(table) and booking.agrees(options)
-        if contest:
-            table = booking.hide_last_stops(table)
-            columns = {key: column for key, column in columns.items() if key not in booking.DERIVED} | booking.COLUMNS
-        roles = Roles.of(list(table.columns), options.model_copy(update=booking.FLAGS) if contest else options)
-        rows = read_rows(select(table, options.where), roles, options, columns, notes)
-        del table
-        rows = arrange(cut_into_trips(rows, options.session_gap) if options.session_gap else rows, notes)
-    if vocabulary is None:
-        vocabulary = Vocabulary.of(rows.items.texts)
-    events = to_events(rows, vocabulary, columns, trips=contest or bool(options.session_gap))
-    if contest:
-        events = booking.with_trip_columns(events)
-    return finish(events, rows.sequences.texts, vocabulary, _remembered(options, roles, rows), name, notes)
+    if isinstance(source, str | Path) and is_kdd_folder(Path(source)):
+        log = _read_kdd(Path(source), options, columns, vocabulary)
+    else:
+        with about(source if isinstance(source, str | Path) else _name_of(source)):
+            log = _read_rows(source, options, columns, vocabulary)
+    return log if items is None else _with_items(log, items, grow=vocabulary is None)
+
+
+def _read_kdd(folder: Path, options: DataOptions, columns: Mapping[str, Column], vocabulary: Vocabulary | None) -> Log:
+    if vocabulary is None and (flagged(options) or options.session_gap or options.where):
+        raise UsageError(
+            f"{folder} is in the KDD Cup layout, which takes no column flags. Drop them, or name one file."
+        )
+    log = read_kdd(folder, vocabulary)
+    if missing := [name for name in columns if name not in log.events.schema.columns]:
+        raise UsageError(f"The model uses {listed(missing)}, which the KDD Cup layout does not have.")
+    return replace(log, options=DataOptions(text_model=options.text_model), form="KDD Cup layout")
+
+
+def _read_rows(
+    source: Source | None, options: DataOptions, columns: Mapping[str, Column], vocabulary: Vocabulary | None
+) -> Log:
+    table = _open(source, options, lenient=vocabulary is not None)
+    form, notes = table.attrs["form"], list(table.attrs.get("notes", []))
+    if vocabulary is not None:
+        options = _applicable(options, list(table.columns), [] if form == LINES else notes)
+    if contest := booking.is_booking(table):
+        table = booking.hide_last_stops(table)
+    if contest := contest and booking.agrees(options):
+        form = f"Booking.com layout, {form}"
+        options = options.model_copy(update=booking.FLAGS)
+        columns = {name: column for name, column in columns.items() if name not in booking.DERIVED} | booking.COLUMNS
+    roles = Roles.of(list(table.columns), options)
+    rows = read_rows(select(table, options.where), roles, options, columns, notes)
+    del table
+    gap = options.session_gap if roles.times or vocabulary is None else None
+    rows = arrange(cut_into_trips(rows, gap) if gap else rows, notes)
+    vocabulary = Vocabulary.of(rows.items.texts) if vocabulary is None else vocabulary
+    events = to_events(rows, vocabulary, columns, trips=contest or bool(gap))
+    events = booking.with_trip_columns(events) if contest else events
+    ids, options = rows.sequences.texts, options if form == LINES else _remembered(options, roles, rows)
+    return finish(Log(events, vocabulary, ids, Queries(events), ids, options, _name_of(source), notes, form))
+
+
+def _with_items(log: Log, source: Source, grow: bool) -> Log:
+    """Adds the items' content and, if the vocabulary may grow, the items that have no events."""
+    catalogue = read_items(source, log.options, log.vocabulary.ids)
+    vocabulary = Vocabulary.of(np.concatenate([log.vocabulary.ids, catalogue.ids])) if grow else log.vocabulary
+    codes = np.append(vocabulary.encode(log.vocabulary.ids), np.int32(UNKNOWN))
+    schema = log.events.schema.model_copy(update={"n_items": len(vocabulary)})
+    content = Catalogue(log.vocabulary.ids, log.events.content, []).for_codes(vocabulary) | catalogue.for_codes(
+        vocabulary
+    )
+    events, history = (
+        replace(old, schema=schema, items=codes[old.items], content=content)
+        for old in (log.events, log.queries.history)
+    )
+    queries = replace(log.queries, history=history)
+    return replace(log, events=events, vocabulary=vocabulary, queries=queries, notes=log.notes + catalogue.notes)
 
 
 def _name_of(source: Source | None) -> str:
@@ -62,16 +108,15 @@ def _name_of(source: Source | None) -> str:
     return f"{path.name} (synthetic)" if synthetic else path.name
 
 
-def _open(source: Source | None, options: DataOptions, notes: list[str]) -> pd.DataFrame:
+def _open(source: Source | None, options: DataOptions, lenient: bool) -> pd.DataFrame:
     if source is None:
-        return booking.join(list(demo_trips()[:2]))
+        trips = demo_trips()
+        return booking.join({"train trips": trips.train, "test trips": trips.test})
     if not isinstance(source, pd.DataFrame) and (files := booking.booking_files(Path(source))):
-        if len(files) == 1:
-            notes.append(f"Of the train and the test file, only {files[0].name} is there.")
         return booking.read_files(files)
     names = flagged(options)
     by_number = bool(names) and all(name.isdecimal() for name in names)
-    table = read_table(source, [] if by_number else [*USUAL, *names], lines=True)
+    table = read_table(source, [*USUAL, *([] if by_number else names)], lines=lenient or not by_number)
     if is_numbered(table) and not by_number:
         raise no_header(table, "Name the columns with --sequence, --item and --time, by number if there is no header.")
     return table
@@ -79,14 +124,16 @@ def _open(source: Source | None, options: DataOptions, notes: list[str]) -> pd.D
 
 def _applicable(options: DataOptions, columns: list[str], notes: list[str]) -> DataOptions:
     """A run's flags, less those that this file has no column for."""
-    named = {flag: [getattr(options, flag)] for flag in ("sequence", "item", "user") if getattr(options, flag)}
+    named = {flag: [name] for flag in ("sequence", "item", "user") if (name := getattr(options, flag))}
     named["time"] = time_names(columns, options)
     absent = [flag for flag, names in named.items() if not all(find(columns, name) for name in names)]
     where = [condition for condition in options.where if find(columns, condition.partition("=")[0])]
-    update = dict.fromkeys(absent) | {"where": where}
-    if "user" in absent or "time" in absent:
-        update["session_gap"] = None
-    return options.model_copy(update=update)
+    passed = [f"--{flag} {getattr(options, flag)}" for flag in absent]
+    if passed := passed + [f"--where {condition}" for condition in options.where if condition not in where]:
+        notes.append(f"Passed over {', '.join(passed)}: there is no such column.")
+    cut = "user" not in absent or find(columns, *USERS)
+    gap = options.session_gap if cut else None
+    return options.model_copy(update=dict.fromkeys(absent) | {"where": where, "session_gap": gap})
 
 
 def _remembered(options: DataOptions, roles: Roles, rows: Rows) -> DataOptions:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from datamodules.cells import Labels, labels, numbers, vectors
+from datamodules.cells import Labels, labels, numbers, place_of, vectors
 from datamodules.errors import UsageError
 from datamodules.events import Arrays, pick
 from datamodules.names import Roles, listed, need
@@ -41,14 +41,7 @@ class Rows:
         )
 
     def drop(self, unusable: np.ndarray, reason: str, notes: list[str]) -> "Rows":
-        if not unusable.any():
-            return self
-        first = f"{self.places.name} {self.places[unusable].min()}"
-        if unusable.all():
-            raise UsageError(f"Every row is {reason}, from {first} on.")
-        count = np.count_nonzero(unusable)
-        notes.append(f"Dropped {count:,} row{'s' * (count > 1)} {reason}, the first on {first}.")
-        return self.take(~unusable)
+        return self.take(~unusable) if _count_aloud(self.places, unusable, reason, notes) else self
 
 
 def select(table: pd.DataFrame, conditions: list[str]) -> pd.DataFrame:
@@ -76,10 +69,12 @@ def read_rows(
     if TIME in columns and not roles.times:
         raise UsageError("The model needs the time of each event. Name its column with --time.")
     sequences, items = labels(table[roles.sequence]), labels(table[roles.item])
-    named = sequences.codes >= 0
-    usable = named & ((items.codes >= 0) | any(column.known for column in columns.values()))
-    if not usable.all():  # a footer's other cells need not make sense
-        table = table.where(pd.Series(usable, table.index), axis=0) if table.index.is_unique else table
+    for name, found in ((roles.sequence, sequences), (roles.item, items)):
+        if not len(found.texts):
+            raise UsageError(f"The column {name!r} is empty.")
+    usable = (sequences.codes >= 0) & ((items.codes >= 0) | any(column.known for column in columns.values()))
+    if _count_aloud(table.index, ~usable, f"without a value in {roles.sequence!r} or {roles.item!r}", notes):
+        table, sequences, items = table[usable], sequences.take(usable), items.take(usable)
     times, ties = _read_order(table, roles.times, options)
     if times.format:
         options = options.model_copy(update={"time_format": times.format})
@@ -93,7 +88,6 @@ def read_rows(
         people = labels(table[roles.user])
         users = np.where(people.codes >= 0, people.keys(), sequences.keys())  # nobody's sequences share no user
     rows = Rows(sequences, items, times, ties, users, sides, table.index)
-    rows = rows.drop(~usable, f"without a value in {roles.sequence!r} or {roles.item!r}", notes)
     return rows.drop(rows.times.values == NO_TIME, "without a time", notes)
 
 
@@ -108,6 +102,15 @@ def side_column(values: pd.Series, column: Column, options: DataOptions, event_t
         case "time":
             times = read_times(values, options).values
             return np.where(times == NO_TIME, event_times, times)
+
+
+def _count_aloud(places: pd.Index, unusable: np.ndarray, reason: str, notes: list[str]) -> int:
+    if count := np.count_nonzero(unusable):
+        if count == len(places):
+            raise UsageError(f"Every row is {reason}.")
+        first = place_of(places[unusable].sort_values(), 0)
+        notes.append(f"Dropped {count:,} row{'s' * (count > 1)} {reason}, the first on {first}.")
+    return int(count)
 
 
 def _read_order(table: pd.DataFrame, names: list[str], options: DataOptions) -> tuple[Times, list[np.ndarray]]:

@@ -129,6 +129,7 @@ def _from_text(written: pd.Series, form: str | None) -> Times:
             dates = _parse(written, form)
         except ValueError as error:
             raise UsageError(f"--time-format {form} is not a pattern: {error}.") from None
+        dates = dates if dates.notna().any() else _parse(written, "ISO8601")
         if dates.isna().any():
             raise bad_cell(written, dates.isna(), f"does not fit --time-format {form}.")
         return Times(_nanoseconds(written, dates), "date", format=form)

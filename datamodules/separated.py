@@ -1,0 +1,133 @@
+"""Text with a row on each line: a separated table, or lines of `id item item ...`."""
+
+import csv
+import io
+import re
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamodules.errors import UsageError
+from datamodules.headers import HEAD_ROWS, LINES, header_row, too_many_fields, under_header
+from datamodules.names import fold
+
+HEAD_LINES, HEAD_CHARACTERS = 1000, 1 << 20
+MAX_HEADER_LENGTH = 100_000
+_SEPARATOR, _LINE_END = re.compile(r"[,;\t|]"), re.compile(r"\r\n?|\n")
+
+
+def read_separated(text: str, wanted: set[str], lines: bool) -> pd.DataFrame:
+    head = [line[:MAX_HEADER_LENGTH] for line in _LINE_END.split(text[:HEAD_CHARACTERS], HEAD_LINES)[:HEAD_LINES]]
+    filled = [line.strip() for line in head if line.strip()]
+    header = header_row([_SEPARATOR.split(line) for line in head[:HEAD_ROWS]], wanted)
+    if header is not None and _SEPARATOR.search(head[header]):
+        separator = _separator(head[header : header + 3])
+    elif 2 * sum(bool(_SEPARATOR.search(line)) for line in filled) > len(filled):
+        separator = _separator(filled)
+        if lines and separator == "\t" and _are_uneven(filled):
+            return _read_lines(text)
+    else:
+        spaced = header_row([line.split() for line in head[:HEAD_ROWS]], wanted)
+        if spaced is not None and _heads_spaced_table(head[spaced:], wanted):
+            separator, header = " ", spaced
+        elif lines:
+            return _read_lines(text)
+        else:
+            separator = "\t"  # there is none, so each line is one field
+    rows = [next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in head[header:]]
+    cells = _read_cells(text, separator, 0 if header is None else header + 1, max(map(len, rows)) + 1)
+    return under_header(cells, None if header is None else rows[0], f"text separated by {separator!r}")
+
+
+def _separator(lines: list[str]) -> str:
+    import duckdb
+
+    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"autoinstall_known_extensions": False}) as db:
+        path = Path(folder, "head.csv")
+        path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+        query = "SELECT Delimiter FROM sniff_csv(?, all_varchar=true, null_padding=true, strict_mode=false)"
+        try:
+            return str(db.execute(query, [str(path)]).fetchall()[0][0])
+        except duckdb.Error:
+            raise UsageError("This is not a table of fields parted by commas, semicolons, tabs or pipes.") from None
+
+
+def _read_cells(text: str, separator: str, skip: int, width: int) -> pd.DataFrame:
+    start = 0
+    for _ in range(skip):
+        start = end.end() if (end := _LINE_END.search(text, start)) else len(text)
+    body = text[start:].encode()
+    try:
+        cells = pd.read_csv(
+            io.BytesIO(separator.encode() * (width - 1) + b"\n" + body),  # pandas takes the width from the first line
+            sep=separator,
+            header=None,
+            names=range(width),
+            dtype=str,
+            keep_default_na=False,
+            na_values=[""],
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    except pd.errors.ParserError as error:
+        found = re.search(r"(line|row) (\d+)", str(error))
+        if not found:
+            raise UsageError(f"This is not a table: {error}") from None
+        if found[1] == "line":
+            raise too_many_fields(skip + int(found[2]) - 1) from None
+        raise UsageError(f"Line {skip + int(found[2])} opens a quotation mark that is never closed.") from None
+    cells.index = pd.RangeIndex(skip, skip + len(cells), name="line")
+    if b'"' in body and body.count(b"\n") + (not body.endswith(b"\n")) >= len(cells):  # some fields span lines
+        inner = np.sum([cells[column].str.count("\n").fillna(0) for column in cells], axis=0, dtype=np.int64)
+        cells.index = pd.Index(cells.index + np.cumsum(inner) - inner, name="line")
+    return cells.iloc[1:]
+
+
+def _are_uneven(lines: list[str]) -> bool:
+    words = [line.split() for line in lines]
+    return len({line[0] for line in words}) == len(words) and len(set(map(len, words))) > 1
+
+
+def _heads_spaced_table(lines: list[str], wanted: set[str]) -> bool:
+    names, *rows = (line.split() for line in lines)
+    return len(wanted.intersection(map(fold, names))) > 1 and not any(len(row) > len(names) for row in rows)
+
+
+def _read_lines(text: str) -> pd.DataFrame:
+    lines = pc.utf8_trim_whitespace(
+        pa.array(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), pa.large_string())
+    )
+    filled = np.flatnonzero(pc.binary_length(lines))
+    prose = _is_prose(lines.take(filled))
+    notes = [f"Skipped line {line + 1}, which has words where the others have numbers." for line in filled[prose]]
+    filled = filled[~prose]
+    words = pc.utf8_split_whitespace(lines.take(filled))
+    ids, items = pd.Series(pc.list_element(words, 0), dtype=str), pc.list_slice(words, 1)
+    lengths = np.asarray(pc.list_value_length(items))
+    if not lengths.any():
+        raise UsageError("Each line holds one word. A line needs an id and its items, parted by spaces.")
+    if lengths.max() > 1 and (again := ids.duplicated()).any():
+        raise UsageError(
+            f"Line {filled[again.argmax()] + 1} starts with {ids[again.argmax()]!r}, as an earlier one does. "
+            "A file without a header needs one line `id item item ...` for each sequence; a table needs a header."
+        )
+    if len(bare := filled[lengths == 0]):
+        notes.append(f"Dropped the lines with an id and no item ({len(bare):,}), the first on line {bare[0] + 1}.")
+    codes, distinct = ids.factorize()
+    sequences = pd.Categorical.from_codes(np.repeat(codes, lengths), distinct)
+    table = pd.DataFrame({"sequence_id": sequences, "item_id": pd.Series(items.flatten(), dtype=str)})
+    table.index = pd.Index(np.repeat(filled + 1, lengths), name="line")
+    table.attrs = {"form": LINES, "notes": notes}
+    return table
+
+
+def _is_prose(lines: pa.Array) -> np.ndarray:
+    """A title or a footer: the few lines at the ends that start with a word, around lines of numbers alone."""
+    numeric = np.asarray(pc.match_substring_regex(lines, r"^[\d\s]+$"))
+    inner = np.flatnonzero(numeric)
+    edges = len(inner) > 0 and numeric[inner[0] : inner[-1]].all() and len(lines) - len(inner) <= min(5, len(inner))
+    return ~numeric & edges & np.asarray(pc.match_substring_regex(lines, r"^\D+(\s|$)"))
