@@ -22,9 +22,12 @@ LENGTHS = np.array(
     [0, 0.0003, 0.0007, 0.003, 0.45, 0.23, 0.13, 0.074, 0.046, 0.026, 0.016, *0.0072 * 0.7 ** np.arange(38)]
 )
 
-HUB_CHOICES, NEAR_CHOICES = 12, 20
-RETURN_SHARE, STRAY_SHARE = 0.15, 0.13
-PULL, HEADING, SEASON, TASTE = 0.62, 1.3, 0.7, 0.5
+# These are set so that the contest's size gives its long tail and its baselines' scores.
+TIERS = ((1 / 1000, 3), (1 / 100, 8), (1 / 15, 12), (1, 16))
+"""A stop is followed by the nearest few of each top share of the cities: gateways, cities, towns and all."""
+CITIES, DECAY = 46_500, 1.3
+RETURN_SHARE, STRAY_SHARE = 0.15, 0.02
+PULL, LAST_PULL, NEARNESS, HEADING, SEASON, TASTE = 0.02, 0.22, 1.5, 1.8, 0.6, 0.4
 
 
 class Trips(NamedTuple):
@@ -60,7 +63,7 @@ def write_synthetic(folder: str | Path, trips: int = CONTEST_TRIPS, seed: int = 
 
 def make_trips(trips: int, seed: int = 0, cities: int | None = None, test_share: float = TEST_SHARE) -> Trips:
     random = np.random.default_rng(seed)
-    world = _make_world(cities or max(60, round(52_000 * (trips / CONTEST_TRIPS) ** 0.9)), random)
+    world = _make_world(cities or max(60, round(CITIES * (trips / CONTEST_TRIPS) ** 0.9)), random)
     lengths = random.choice(len(LENGTHS), trips, p=LENGTHS / LENGTHS.sum())
     users = np.sort(random.integers(0, round(trips * 4.5), trips))
     bookers = random.choice(len(BOOKERS), users[-1] + 1, p=list(BOOKERS.values()))[users]
@@ -108,7 +111,7 @@ def make_trips(trips: int, seed: int = 0, cities: int | None = None, test_share:
 def _make_world(size: int, random: np.random.Generator) -> _World:
     from scipy.spatial import KDTree
 
-    weight = (np.arange(size) + 1 + size / 4000) ** -1.15
+    weight = (np.arange(size) + 1 + size / 4000) ** -DECAY
     countries = min(195, max(3, size // 50))
     shares = (np.arange(countries) + 3.0) ** -1.4
     country = random.choice(countries, size, p=shares / shares.sum())
@@ -116,10 +119,9 @@ def _make_world(size: int, random: np.random.Generator) -> _World:
     centres = (random.random(countries) + 1j * random.random(countries)) * 8 * np.sqrt(size)
     place = centres[country] + spread[country] * (random.normal(size=size) + 1j * random.normal(size=size))
     points = np.column_stack([place.real, place.imag])
-    hubs = KDTree(points[: max(size // 25, 40)]).query(points, HUB_CHOICES)[1]
-    near = KDTree(points).query(points, NEAR_CHOICES + 1)[1][:, 1:]
+    choices = [KDTree(points[: max(round(size * share), 4 * few)]).query(points, few)[1] for share, few in TIERS]
     peak = random.uniform(0, 2 * np.pi, size)
-    return _World(place, country, weight, peak, random.normal(size=(size, len(BOOKERS))), np.hstack([hubs, near]))
+    return _World(place, country, weight, peak, random.normal(size=(size, len(BOOKERS))), np.hstack(choices))
 
 
 def _walk(
@@ -131,15 +133,16 @@ def _walk(
     stops[starts] = random.choice(size, len(starts), p=world.weight / world.weight.sum())
     headings = np.exp(2j * np.pi * random.random(len(starts)))
     returning = random.random(len(starts)) < RETURN_SHARE
-    ranks = np.log(np.concatenate([np.arange(HUB_CHOICES), np.arange(NEAR_CHOICES)]) + 2.0)
+    ranks = np.log(np.concatenate([np.arange(few) for _, few in TIERS]) + 2.0)
     for step in range(1, lengths.max()):
         going = np.flatnonzero(lengths > step)
         here = stops[starts[going] + step - 1]
         options = world.choices[here]
+        last = lengths[going] == step + 1
         way = world.place[options] - world.place[here, None]
         merit = (
-            PULL * np.log(world.weight[options])
-            - ranks
+            np.where(last, LAST_PULL, PULL)[:, None] * np.log(world.weight[options])
+            - NEARNESS * ranks
             + HEADING * np.cos(np.angle(way * headings[going, None].conj()))
             + SEASON * np.cos(world.peak[options] - seasons[going, None])
             + TASTE * world.appeal[options, bookers[going, None]]
@@ -148,8 +151,8 @@ def _walk(
         for back in range(1, min(step, 3) + 1):
             merit -= 3 * (options == stops[starts[going] + step - back, None])
         chosen = options[np.arange(len(going)), merit.argmax(axis=1)]
-        strayed = world.choices[world.choices[here, -1], random.integers(HUB_CHOICES, options.shape[1], len(going))]
+        strayed = world.choices[world.choices[here, -1], -random.integers(1, TIERS[-1][1], len(going))]
         chosen = np.where(random.random(len(going)) < STRAY_SHARE, strayed, chosen)
-        home = returning[going] & (lengths[going] == step + 1) & (step > 1)
+        home = returning[going] & last & (step > 1)
         stops[starts[going] + step] = np.where(home, stops[starts[going]], chosen)
     return stops
