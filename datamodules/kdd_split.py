@@ -45,8 +45,13 @@ def split_clicks(events: Events) -> Fold:
     return Fold(visible, HeldOut(queries_of(visible, users), targets[users]))
 
 
-def phase_copies(events: Events) -> tuple[np.ndarray, np.ndarray]:
-    """The row and the phase of every line of the click files: a click stands once in each phase that holds it."""
-    masks = events.columns[PHASES]
-    rows = [np.flatnonzero(masks >> phase & 1) for phase in range(max(int(masks.max(initial=0)).bit_length(), 1))]
-    return np.concatenate(rows), np.repeat(np.arange(len(rows)), [len(part) for part in rows])
+def phase_copies(events: Events) -> list[np.ndarray]:
+    """The rows that each phase's files hold. Phases overlap, so a click may stand in several."""
+    masks = np.where(events.items >= 0, events.columns[PHASES], 0)
+    last = max(int(masks.max(initial=1)).bit_length() - 1, events.traits[PHASE].max(initial=0))
+    return [np.flatnonzero(masks >> phase & 1) for phase in range(last + 1)]
+
+
+def phase_counts(events: Events, copies: list[np.ndarray]) -> np.ndarray:
+    """A row an item, a column a phase."""
+    return np.stack([np.bincount(events.items[rows], minlength=events.n_items) for rows in copies], axis=1)

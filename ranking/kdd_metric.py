@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from datamodules.events import Events, Fold
-from datamodules.kdd_split import PHASE, PHASES
+from datamodules.events import Fold
+from datamodules.kdd_split import PHASE, phase_copies, phase_counts
 from zoo.metrics import Metric, ranks_of, rare_half
 
 METRICS = (Metric("ndcg", 50), Metric("hr", 50))
@@ -41,15 +41,8 @@ def official_scores(
 def fold_scores(items: np.ndarray, fold: Fold) -> dict[str, float]:
     """The official scores of a fold's held-out clicks, or none if its queries belong to no phase."""
     targets, phases = fold.held_out.targets, fold.held_out.queries.coming.get(PHASE)
-    return {} if phases is None else official_scores(items, targets, phases, degrees_of(fold.visible, targets, phases))
-
-
-def degrees_of(events: Events, items: np.ndarray, phases: np.ndarray) -> np.ndarray:
-    """Each item's lines in the files up to its phase. A click counts once for every phase that holds it."""
-    degrees = np.zeros(len(items), np.int64)
-    for phase in np.unique(phases).tolist():
-        copies = np.bitwise_count(events.columns[PHASES] & ((2 << phase) - 1))
-        lines = np.bincount(events.items + 1, copies, events.n_items + 1)  # an unknown item counts in place 0
-        lines[0] = 0
-        degrees[phases == phase] = lines[items[phases == phase] + 1]
-    return degrees
+    if phases is None:
+        return {}
+    # A degree counts an item's lines in the files up to the query's phase, copies included.
+    degrees = phase_counts(fold.visible, phase_copies(fold.visible)).cumsum(axis=1)
+    return official_scores(items, targets, phases, np.where(targets >= 0, degrees[targets, phases], 0))

@@ -159,8 +159,8 @@ class RankerConfig(ModelConfig):
     @model_validator(mode="after")
     def _is_workable(self) -> Self:
         sources = [source for source in self.sources.values() if source]
-        if not any(source.candidates and not source.needs for source in sources):
-            raise ValueError("a source without `needs` must propose `candidates`")
+        if not any(source.candidates and not source.needs and source.reads == "history" for source in sources):
+            raise ValueError("a source that reads the history and has no `needs` must propose `candidates`")
         if not self.contest and any(source.reads != "history" for source in sources):
             raise ValueError("a source that reads events after the query needs `contest: true`")
         if not any(booster.weight for booster in self.boosters.values()):

@@ -1,0 +1,1 @@
+"""What the ranker knows of a candidate. A feature is one function under `registry.feature`."""

@@ -1,0 +1,60 @@
+"""How often a candidate is chosen: overall, lately, and in the query's phase."""
+
+import numpy as np
+
+from datamodules.events import Arrays
+from datamodules.options import TIME
+from ranking.archive import Archive
+from ranking.features.registry import Batch, feature
+from zoo.vectors import ages
+
+WINDOWS = (1024, 256, 64, 16, 4)
+"""A window is the log's span divided by one of these."""
+
+
+@feature()
+def popularity(batch: Batch) -> Arrays:
+    """Counts, and where in their sequences an item's events stand, which hints at its age even without times."""
+    return {name: values[batch.items] for name, values in batch.archive.derive(_item_statistics).items()}
+
+
+@feature(times=True)
+def recent_popularity(batch: Batch) -> Arrays:
+    """Counts in windows that end at the query; and at its last event, if the query's own time is not known."""
+    archive, columns = batch.archive, {}
+    ends = {"": batch.now}
+    if batch.timed and TIME not in batch.queries.coming:
+        ends["then_"] = np.minimum(batch.last_times, batch.now)
+    for name, end in ends.items():
+        total = columns[f"{name}total"] = archive.timeline.before(batch.items, end)
+        for part in WINDOWS:
+            earlier = archive.timeline.before(batch.items, end - (archive.end - archive.start) // part)
+            columns[f"{name}last_{part}th"] = total - earlier
+        columns[f"{name}trend"] = columns[f"{name}last_16th"] / (total + np.float32(1))
+    return columns
+
+
+@feature(times=True)
+def phase_popularity(batch: Batch) -> Arrays:
+    """Counts in the query's phase or time bucket, and in the one before, up to the horizon."""
+    phases = batch.archive.phases
+    keys = batch.items * np.int64(len(phases.starts)) + batch.phases[:, None]
+    own = phases.timeline.before(keys, batch.horizon)
+    previous = np.where(batch.phases[:, None] > 0, phases.timeline.before(keys - 1, batch.horizon), np.nan)
+    start, stop = phases.starts[batch.phases], phases.stops[batch.phases]
+    return {
+        "count": own,
+        "previous": previous,
+        "rise": own - previous,
+        "elapsed": (batch.now - start) / (stop - start + 1),
+    }
+
+
+def _item_statistics(archive: Archive) -> Arrays:
+    events = archive.events
+    counts, following = events.counts.clip(min=1), ages(events)
+    lengths = np.repeat(events.lengths, events.lengths)
+    per_event = {"ending": following == 0, "lateness": 1 - following / lengths, "company": np.log(lengths)}
+    columns = {name: np.bincount(events.items, values, events.n_items) / counts for name, values in per_event.items()}
+    columns |= {"count": events.counts, "loyalty": events.counts / archive.occurrences.sequence_counts().clip(min=1)}
+    return {name: values.astype(np.float32) for name, values in columns.items()}

@@ -1,0 +1,130 @@
+"""Features by name, and the batch of candidates that they are computed for."""
+
+import importlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.errors import UsageError, unknown
+from datamodules.events import Arrays, Events, Queries
+from datamodules.kdd_split import NO_PHASE
+from datamodules.options import TIME
+from ranking.archive import Archive
+from ranking.candidates import Candidates
+from zoo.contract import Model
+
+BUILT_IN = ("similarity", "co_occurrence", "popularity", "history", "contest")
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Some queries with their candidates. No history is empty."""
+
+    queries: Queries
+    candidates: Candidates
+    archive: Archive
+    sources: Mapping[str, Model]
+    contest: bool
+
+    @property
+    def items(self) -> np.ndarray:
+        """A row of candidates a query. What a feature says of the padding, -1, is ignored."""
+        return self.candidates.items
+
+    @property
+    def history(self) -> Events:
+        return self.queries.history
+
+    @property
+    def timed(self) -> bool:
+        """Whether both the log and these queries have times."""
+        return self.archive.events.timed and self.history.timed
+
+    @cached_property
+    def sides(self) -> dict[str, Events]:
+        """The events on either side of the query, nearest last, by a prefix for the names of columns."""
+        later = {"later_": self.archive.later(self.history)} if self.contest and self.timed else {}
+        return {"": self.history} | later
+
+    @cached_property
+    def last_times(self) -> np.ndarray:
+        return self.history.times[self.history.offsets[1:] - 1]
+
+    @cached_property
+    def now(self) -> np.ndarray:
+        """The time of each query's coming event where it is known, but no later than just after the archive's end."""
+        present = np.full(len(self.queries), self.archive.end + 1)
+        return np.minimum(self.queries.coming.get(TIME, present), present) if self.timed else present
+
+    @cached_property
+    def horizon(self) -> np.ndarray:
+        """For each query, the time from which events must not be read."""
+        return np.full(len(self.queries), self.archive.end + 1) if self.contest else self.now
+
+    @cached_property
+    def phases(self) -> np.ndarray:
+        """Each query's phase in a contest's log, or else the last phase or time bucket to begin before it."""
+        starts, named = self.archive.phases.starts, self.archive.contest_phases(self.queries)
+        begun = np.where(starts < self.now[:, None], np.arange(len(starts)), 0).max(axis=1)
+        return np.where(named == NO_PHASE, begun, named)
+
+
+Function = Callable[[Batch], Arrays]
+
+
+class Feature(NamedTuple):
+    function: Function
+    times: bool
+    contest: bool
+
+
+FEATURES: dict[str, Feature] = {}
+
+
+def feature(*, times: bool = False, contest: bool = False) -> Callable[[Function], Function]:
+    """Registers a function under its name, for a ranker's `features`.
+
+    It returns named columns, each with a value per candidate (queries x candidates) or per query (1-D), NaN where
+    unknown. A candidate's value must not depend on which others are in the batch. With `times` the function is
+    skipped on a log without them; `contest` says that it reads past the query, so only a contest ranker may use it.
+    """
+
+    def register(function: Function) -> Function:
+        FEATURES[function.__name__] = Feature(function, times, contest)
+        return function
+
+    return register
+
+
+def find(names: Iterable[str], contest: bool) -> dict[str, Feature]:
+    for module in BUILT_IN:
+        importlib.import_module(f"{__package__}.{module}")
+    for name in names:
+        if name not in FEATURES:
+            raise UsageError(f"{unknown('feature', name, FEATURES)} A feature of your own needs --plugin FILE.py.")
+        if FEATURES[name].contest and not contest:
+            raise UsageError(f"The feature {name!r} reads past the query. Leave it out, or set contest=true.")
+    return {name: FEATURES[name] for name in names}
+
+
+def compute(features: Mapping[str, Feature], batch: Batch) -> dict[str, np.ndarray]:
+    """The columns, named `feature.column`, each of a shape that broadcasts to the candidates'."""
+    columns = {}
+    for name, (function, times, _) in features.items():
+        if batch.archive.events.timed or not times:
+            for column, values in function(batch).items():
+                if values.shape not in (batch.items.shape, batch.items.shape[:1]):
+                    raise UsageError(f"The feature {name}.{column} must have a value per candidate or per query.")
+                columns[f"{name}.{column}"] = values.reshape(len(values), -1)
+    return columns
+
+
+def as_matrix(columns: Arrays, names: list[str], shape: tuple[int, ...]) -> np.ndarray:
+    """float32, by name, query and candidate. A column that is absent is NaN."""
+    matrix = np.empty((len(names), *shape), np.float32)
+    for place, name in enumerate(names):
+        matrix[place] = columns.get(name, np.nan)
+    return matrix

@@ -1,0 +1,94 @@
+"""Weighted Item CF, alone or multiplied by the similarities of item vectors."""
+
+from functools import cached_property
+
+import numpy as np
+
+from datamodules.errors import UsageError
+from datamodules.events import Events, Queries
+from datamodules.gaps import time_scale
+from datamodules.kernels import in_threads
+from datamodules.options import TIME
+from ranking.neighbours import Neighbours
+from ranking.ranker_config import ItemCFConfig
+from ranking.second_order import Links
+from ranking.similarity import similar_items
+from zoo.contract import Context, Model
+from zoo.topk import Catalogue, Ranking
+from zoo.vectors import ages
+
+MEDIAN_GAPS = 10
+QUERIES_PER_PIECE = 32
+
+
+class ItemCF(Model[ItemCFConfig]):
+    learned = (*Neighbours._fields, "first_times", "time_scale")
+    first_times: np.ndarray
+    time_scale: np.ndarray
+
+    def _fit(self, events: Events, context: Context) -> None:
+        config = self.config
+        spaces = [(events.content[name], power) for name, power in config.content.items() if name in events.content]
+        factors = {name: factor for name, factor in config.embeddings.items() if factor and factor.power}
+        for done, (name, factor) in enumerate(factors.items()):
+            embedding = context.fit(name, factor.model, events, share=0.9 / (len(factors) - done))
+            if not hasattr(embedding, "item_vectors"):
+                raise UsageError(f"embeddings.{name} has no item vectors. Use node2vec, deepwalk or a network.")
+            spaces.append((embedding.item_vectors, factor.power))
+        scale = time_scale(events, config.time_scale, MEDIAN_GAPS)
+        vars(self).update(similar_items(events, config, scale, spaces)._asdict())
+        self.time_scale = np.array([scale])
+        self.first_times = np.full(events.n_items, events.times.max(initial=0))
+        np.minimum.at(self.first_times, events.items, events.times)
+
+    @cached_property
+    def neighbours(self) -> Neighbours:
+        return Neighbours(*(getattr(self, name) for name in Neighbours._fields))
+
+    @cached_property
+    def links(self) -> Links:
+        """The graph of the second-order measures."""
+        return Links.of(self.neighbours)
+
+    def prefers(self) -> set[str]:
+        weighs_time = min(self.config.recency.time_floor, self.config.novelty_floor) < 1
+        return {TIME} if weighs_time and np.isfinite(self.time_scale[0]) else set()
+
+    def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
+        def rank(start: int, stop: int) -> Ranking:
+            rankings = []
+            for first in range(start, stop, QUERIES_PER_PIECE):
+                whole = queries.history.take(slice(first, min(first + QUERIES_PER_PIECE, stop)))
+                history = whole.newest(self.config.history)
+                items, sums = self.neighbours.reach(history, self._recency(history))
+                rankings.append(catalogue.best(whole, items, self._favour(history, items, sums), k))
+            return Ranking.join(rankings)
+
+        return Ranking.join(in_threads(rank, len(queries)))
+
+    def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
+        history = queries.history.newest(self.config.history)
+        return self._favour(history, candidates, self.neighbours.sums(history, self._recency(history), candidates))
+
+    def _recency(self, history: Events) -> np.ndarray:
+        fading = self.config.recency
+        gaps = np.repeat(history.times[history.offsets[1:] - 1], history.lengths) - history.times
+        by_step = np.maximum(fading.step_floor, fading.decay ** ages(history))
+        return by_step * self._closeness(history, gaps, fading.time_floor) ** 2
+
+    def _favour(self, history: Events, items: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        """Lifts the items that are rare, or that first appeared about the time of the history's last event."""
+        if self.config.rarity_floor < 1:
+            sums *= self._rarity[items]
+        if self.config.novelty_floor < 1:
+            gaps = history.times[history.offsets[1:] - 1, None] - self.first_times[items]
+            sums *= self._closeness(history, gaps, self.config.novelty_floor)
+        return sums
+
+    @cached_property
+    def _rarity(self) -> np.ndarray:
+        return (np.maximum(1, 1 / (1 + self.catalogue.counts) / self.config.rarity_floor) ** 2).astype(np.float32)
+
+    def _closeness(self, history: Events, gaps: np.ndarray, floor: float) -> np.ndarray:
+        rate = np.float32(1 / self.time_scale[0] if history.timed else 0)
+        return np.maximum(floor, 1 / (1 + np.abs(gaps, dtype=np.float32) * rate))

@@ -1,0 +1,133 @@
+"""The two-stage ranker: sources propose candidates, and boosted trees order them."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+
+from datamodules.events import Events, Queries
+from ranking.adjustment import popularity_factors
+from ranking.candidates import columns_of
+from ranking.committee import Committee
+from ranking.features.registry import Feature, find
+from ranking.level import Level
+from ranking.ranker_config import RankerConfig
+from ranking.training import Training
+from zoo.config import ModelConfig
+from zoo.contract import Context, Model
+from zoo.topk import Catalogue, Ranking
+
+FEWEST_QUERIES = 10
+"""With fewer retrieved targets than this, there is nothing to learn from."""
+BOOSTERS_TIME = 0.8
+"""Of the time that the sources leave."""
+EVENTS_FILE = "events.safetensors"
+
+
+class Ranker(Model[RankerConfig]):
+    """A score is about the chance of being the next item, given that it is a candidate. Any other item scores 0.
+
+    Its `facts`: `recall` of each source, `importances`, `screening` indices, `checks` (the metric of the ranker and
+    of each source on queries that the boosters never saw), `rare_curve`, and `fallback`, the source that answers
+    in the ranker's place, if any.
+    """
+
+    level: Level
+    committee: Committee
+
+    def _fit(self, events: Events, context: Context) -> None:
+        training = Training(self.config, self._features(), events, context)
+        examples, recall = training.examples()
+        self.level = training.final_level(events)
+        self.parts = dict(self.level.sources)
+        learned_from = int(examples.labels.sum())
+        self.facts = {"recall": recall, "training_queries": learned_from, "fallback": None}
+        columns, indices = training.screen(examples) if learned_from >= FEWEST_QUERIES else ([], {})
+        if not columns:
+            self._fall_back(next(iter(self.members())), "has too little to learn from", context)
+            return
+
+        deadline = time.time() + BOOSTERS_TIME * (context.deadline - time.time())
+        self.committee = Committee.train(self.config, columns, examples, context, deadline)
+        self.facts |= {
+            "columns": columns,
+            "screening": indices,
+            "importances": self.committee.importances(),
+            "median_degrees": training.medians.tolist(),
+            "fields": training.fields,
+        }
+        if curve := training.check_committee(self.committee):
+            own, sources = curve[0][str(context.metric)], training.check_sources()
+            self.facts |= {"rare_curve": curve, "checks": {"ranker": own, "sources": sources}}
+            best = max(sources, key=sources.__getitem__)
+            if self.config.fallback and sources[best] >= own:
+                figures = f"{context.metric} {own:.4f} against {sources[best]:.4f}"
+                self._fall_back(best, f"does not beat its best source on validation ({figures})", context)
+
+    def settled(self) -> ModelConfig:
+        if self._stand_in:
+            return self._stand_in.settled()
+        sources = {
+            name: source.model_copy(update={"model": self.parts[name].settled()})
+            for name, source in self.level.retrieval.sources.items()
+        }
+        return self.config.model_copy(update={"sources": sources, "fallback": False})
+
+    def needs(self) -> set[str]:
+        if self._stand_in:
+            return self._stand_in.needs()
+        return super().needs() | (set() if self.config.sampling.bare_share else set(self.facts["fields"]))
+
+    def prefers(self) -> set[str]:
+        if self._stand_in:
+            return self._stand_in.prefers()
+        return (super().prefers() | set(self.facts["fields"])) - self.needs()
+
+    def members(self) -> dict[str, Model]:
+        sources = self.config.sources.items()
+        return {
+            name: self.parts[name]
+            for name, source in sources
+            if name in self.parts and source and source.reads == "history"
+        }
+
+    def save(self, folder: Path) -> None:
+        if not self._stand_in:
+            self.level.archive.events.save(folder / EVENTS_FILE)
+            self.committee.save(folder)
+
+    def load(self, folder: Path) -> None:
+        if self._stand_in:
+            self.floor = self._stand_in.floor
+        else:
+            self.level = Level(self.config, self._features(), self.parts, Events.load(folder / EVENTS_FILE))
+            self.committee = Committee.load(self.config, self.facts["columns"], folder)
+
+    def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
+        allowed = None if catalogue is self.catalogue else catalogue.offered
+        if self._stand_in:
+            return self._stand_in.top_k(queries, k, allowed)
+        return catalogue.best(queries.history, *self._rank(queries, catalogue, allowed), k)
+
+    def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
+        if self._stand_in:
+            return self._stand_in.score(queries, candidates)
+        items, scores = self._rank(queries, self.catalogue, None)
+        columns = columns_of(candidates, items, len(self.catalogue.counts))
+        return np.where(columns >= 0, np.take_along_axis(scores, columns, axis=1), self.floor)
+
+    def _rank(self, queries: Queries, catalogue: Catalogue, allowed: np.ndarray | None) -> Ranking:
+        items, scores = self.level.rank(queries, self.committee, catalogue, allowed)
+        degrees = self.level.degrees(queries, items, np.array(self.facts["median_degrees"]))
+        return Ranking(items, scores * popularity_factors(*degrees, self.config.adjustment))
+
+    def _features(self) -> dict[str, Feature]:
+        return find([name for name, used in self.config.features.items() if used], self.config.contest)
+
+    @property
+    def _stand_in(self) -> Model | None:
+        return self.parts.get(self.facts["fallback"])
+
+    def _fall_back(self, name: str, reason: str, context: Context) -> None:
+        context.say(f"The ranker {reason}, so the source {name!r} answers in its place.")
+        self.facts["fallback"], self.floor = name, self.parts[name].floor
