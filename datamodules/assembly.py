@@ -72,7 +72,7 @@ def finish(log: Log) -> Log:
     coming = pick({key: values[key] for key, column in events.schema.columns.items() if column.known}, ends[asking])
     events = events.where(events.items != COMING)
     excess = np.maximum(events.lengths - MAX_SEQUENCE_LENGTH, 0)
-    if cut := np.count_nonzero(excess):
+    if cut := int(np.count_nonzero(excess)):
         notes.append(
             f"Cut {cut:,} sequence{'s' * (cut > 1)} to the newest {MAX_SEQUENCE_LENGTH:,} events, "
             f"leaving out {excess.sum():,}; the longest is {ids[excess.argmax()]!r}."

@@ -105,12 +105,12 @@ def side_column(values: pd.Series, column: Column, options: DataOptions, event_t
 
 
 def _count_aloud(places: pd.Index, unusable: np.ndarray, reason: str, notes: list[str]) -> int:
-    if count := np.count_nonzero(unusable):
+    if count := int(np.count_nonzero(unusable)):
         if count == len(places):
             raise UsageError(f"Every row is {reason}.")
         first = place_of(places[unusable].sort_values(), 0)
         notes.append(f"Dropped {count:,} row{'s' * (count > 1)} {reason}, the first on {first}.")
-    return int(count)
+    return count
 
 
 def _read_order(table: pd.DataFrame, names: list[str], options: DataOptions) -> tuple[Times, list[np.ndarray]]:

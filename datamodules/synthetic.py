@@ -23,11 +23,11 @@ LENGTHS = np.array(
 )
 
 # These are set so that the contest's size gives its long tail and its baselines' scores.
-TIERS = ((1 / 1000, 3), (1 / 100, 8), (1 / 15, 12), (1, 16))
+TIERS = ((1 / 1100, 2), (1 / 100, 6), (1 / 15, 12), (1, 16))
 """A stop is followed by the nearest few of each top share of the cities: gateways, cities, towns and all."""
-CITIES, DECAY = 46_500, 1.3
-RETURN_SHARE, STRAY_SHARE = 0.15, 0.02
-PULL, LAST_PULL, NEARNESS, HEADING, SEASON, TASTE = 0.02, 0.22, 1.5, 1.8, 0.6, 0.4
+CITIES, DECAY = 47_000, 1.3
+RETURN_SHARE, STRAY_SHARE = 0.14, 0.02
+PULL, LAST_PULL, NEARNESS, HEADING, SEASON, TASTE = 0.01, 0.2, 1.5, 1.8, 0.6, 0.4
 
 
 class Trips(NamedTuple):
@@ -105,7 +105,7 @@ def make_trips(trips: int, seed: int = 0, cities: int | None = None, test_share:
     order = ["user_id", "checkin", "checkout", "device_class", "affiliate_id", "booker_country", "utrip_id"]
     answers = ["city_id", "hotel_country"]
     parts = frame[~tested], test.loc[tested, order + answers], frame.loc[hidden, ["utrip_id", *answers]]
-    return Trips(*(part.set_axis(pd.RangeIndex(1, len(part) + 1, name="row")).rename_axis(None) for part in parts))
+    return Trips(*(part.reset_index(drop=True) for part in parts))
 
 
 def _make_world(size: int, random: np.random.Generator) -> _World:

@@ -3,7 +3,8 @@
 import io
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ import pyarrow as pa
 
 from datamodules.errors import UsageError
 from datamodules.headers import header_row, under_header
-from datamodules.names import fold, listed
+from datamodules.names import ITEMS, find, fold, listed
 from datamodules.separated import read_separated
 from datamodules.text import decode, unpack
 
 WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+JSON_BATCH = 100_000
+_FILLED = re.compile(r"\S")
 
 Source = str | Path | pd.DataFrame
 
@@ -86,25 +89,36 @@ def _read_workbook(data: bytes, wanted: set[str]) -> pd.DataFrame:
 
 
 def _read_json(text: str) -> pd.DataFrame:
-    """JSON Lines, an array of records, or a map from item to anything. Numbers keep their spelling."""
-    decoder, space = json.JSONDecoder(parse_int=str, parse_float=str), re.compile(r"\s*")
-    records: list[Any] = []
-    numbers, line, start, end = [], 1, 0, 0
-    try:
-        while (following := space.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-            line, start = line + text.count("\n", start, following), following
-            record, end = decoder.raw_decode(text, start)
-            records.append(record)
-            numbers.append(line)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UsageError(f"This is not valid JSON: {error}.") from None
-    whole = records[0] if len(records) == 1 else None
+    """JSON Lines, an array of records, or a map from item to anything."""
+    values, pieces = _json_values(text), []
+    while batch := list(islice(values, JSON_BATCH)):  # a table takes far less memory than its records
+        lines, records = map(list, zip(*batch, strict=True))
+        if not pieces and len(records) == 1:
+            records = _records_in(records[0])
+        if not all(isinstance(record, dict) for record in records):
+            raise UsageError('Each JSON record must be an object, such as {"user_id": 1, "item_id": 2}.')
+        piece = _typed(pd.DataFrame(records), "JSON")
+        pieces.append(piece.set_axis(pd.Index(lines, name="line")) if len(lines) == len(piece) else piece)
+    return pd.concat(pieces)
+
+
+def _json_values(text: str) -> Iterator[tuple[int, Any]]:
+    """Each value of the text, with its line. Numbers keep their spelling."""
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str)
+    line, start, end = 1, 0, 0
+    while following := _FILLED.search(text, end):
+        line, start = line + text.count("\n", start, following.start()), following.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise UsageError(f"This is not valid JSON: {error}.") from None
+        yield line, value
+
+
+def _records_in(whole: Any) -> list[Any]:
     if isinstance(whole, list):
-        records = whole
-    elif isinstance(whole, dict) and not {"itemid", "item"} & set(map(fold, whole)):
-        fields = (value if isinstance(value, dict) else {"attributes": value} for value in whole.values())
-        records = [{**field, "item_id": key} for key, field in zip(whole, fields, strict=True)]
-    if not all(isinstance(record, dict) for record in records):
-        raise UsageError('Each JSON record must be an object, such as {"user_id": 1, "item_id": 2}.')
-    table = _typed(pd.DataFrame(records, dtype=object), "JSON")
-    return table.set_axis(pd.Index(numbers, name="line")) if len(numbers) == len(table) else table
+        return whole
+    if find(whole, *ITEMS):
+        return [whole]
+    fields = (value if isinstance(value, dict) else {"attributes": value} for value in whole.values())
+    return [{**field, "item_id": key} for key, field in zip(whole, fields, strict=True)]

@@ -29,6 +29,9 @@ _SHORT_DATE = r"^\d{1,2}[./-] ?\d{1,2}[./-] ?(?:\d{4}|\d{2})\b"
 _COMPACT_DATES = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _TIME_OF_DAY = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[AaPp][Mm])?"
 _MAX_FORMATS = 8
+_DATE_NAME = re.compile("date|stamp|check", re.IGNORECASE)
+_SERIALS, _SERIAL_OF_1970 = (36526, 54789), 25569
+"""The years 2000 to 2049 as the day numbers that a spreadsheet leaves of its dates."""
 
 
 class Times(NamedTuple):
@@ -102,6 +105,9 @@ def _from_numbers(column: pd.Series, unit: str | None) -> Times:
         dates = pd.to_datetime(present(column), format=_COMPACT_DATES[digits], errors="coerce", utc=True)
         if dates.count() == len(seen):
             return Times(_nanoseconds(column, dates), "date")
+    if unit is None and _DATE_NAME.search(str(column.name)) and _SERIALS[0] <= seen.min() <= seen.max() < _SERIALS[1]:
+        seconds = np.rint((np.where(valid, rough, 0) - _SERIAL_OF_1970) * 86400).astype(np.int64)
+        return Times(np.where(valid, seconds * SECOND, NO_TIME), "date")
     if unit is None:
         unit = next((name for name in ("ns", "us", "ms", "s") if middle * SCALES[name] >= FIRST_EPOCH), None)
         if unit and (coarser := (rough * SCALES[unit] < FIRST_EPOCH / 10) & (rough >= FIRST_EPOCH / SECOND)).any():
