@@ -8,6 +8,10 @@ class UsageError(ValueError):
     """Something that the user can put right. The command line prints it and exits with status 2."""
 
 
+class Diverged(UsageError):
+    """A training's loss stopped being a number."""
+
+
 def unknown(what: str, name: str, choices: Iterable[str]) -> UsageError:
     """The error for a name that is not among the choices, with the nearest one if any is near."""
     names = sorted(choices)

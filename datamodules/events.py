@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 import numpy as np
 from safetensors import safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save
 
 from datamodules.options import Column, Options
 
@@ -55,7 +55,8 @@ def section(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
 
 
 def save_arrays(arrays: Arrays, path: Path, metadata: dict[str, str] | None = None) -> None:
-    save_file({name: np.asarray(values, order="C") for name, values in arrays.items()}, path, metadata)
+    # Written by Python, so that a full disk is an OSError and the file gets the user's usual permissions.
+    path.write_bytes(save({name: np.asarray(values, order="C") for name, values in arrays.items()}, metadata))
 
 
 def fingerprint(arrays: Arrays, *texts: str) -> str:
@@ -220,6 +221,15 @@ class HeldOut:
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint({"targets": self.targets, **self.queries.coming}, self.queries.history.fingerprint)
+
+    def save(self, path: Path) -> None:
+        self.queries.history.save(path)
+        save_arrays({"targets": self.targets, **prefixed("coming", self.queries.coming)}, path.with_suffix(".answers"))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        arrays = load_file(path.with_suffix(".answers"))
+        return cls(Queries(Events.load(path), section("coming", arrays)), arrays["targets"])
 
 
 @dataclass(frozen=True, eq=False)

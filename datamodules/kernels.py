@@ -4,13 +4,13 @@ Kernels are serial and release the GIL. numba's own parallel mode would load a s
 """
 
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import numba
-import numpy as np
 
 Result = TypeVar("Result")
 
@@ -28,11 +28,13 @@ def thread_count() -> int:
     return int(os.environ.get("OMP_NUM_THREADS") or cores)
 
 
-def in_threads(work: Callable[[int, int], Result], size: int, grain: int = 64) -> list[Result]:
-    """Calls `work(start, stop)` over `range(size)` in pieces of at least `grain`. Results come in order."""
-    threads = min(thread_count(), size // grain)
-    if threads <= 1:
-        return [work(0, size)]
-    bounds = np.linspace(0, size, min(4 * threads, size // grain) + 1).astype(int).tolist()
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(lambda piece: work(*piece), pairwise(bounds)))
+def in_threads(work: Callable[[int, int], Result], size: int, grain: int = 64, most: int = 2**62) -> list[Result]:
+    """Calls `work(start, stop)` over `range(size)`, in pieces of `grain` to `most`. Results come in order."""
+    nested = threading.current_thread().name.startswith(__name__)
+    threads = 1 if nested else max(1, min(thread_count(), size // grain))
+    n_pieces = max(1 if threads == 1 else min(4 * threads, size // grain), -(-size // most))
+    pieces = pairwise(size * piece // n_pieces for piece in range(n_pieces + 1))
+    if threads == 1:
+        return [work(*piece) for piece in pieces]
+    with ThreadPoolExecutor(threads, thread_name_prefix=__name__) as pool:
+        return list(pool.map(lambda piece: work(*piece), pieces))

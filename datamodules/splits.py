@@ -3,11 +3,13 @@
 import numpy as np
 
 from datamodules.events import Events, Fold, HeldOut, Queries
+from datamodules.kdd_split import split_clicks
 from datamodules.options import TIME, SplitName
 from datamodules.vocabulary import scramble
 
 TIME_SHARE = 0.1
 LIGHT_SHARE = 0.1
+REPEAT_SHARE = 0.02
 TRIP_LENGTH = "trip_length"
 """The column in which a reader gives a trip's full length, hidden stops included."""
 
@@ -25,7 +27,7 @@ def split(events: Events, name: SplitName, seed: int = 0, n_folds: int = 5) -> l
         case "time":
             return [split_by_time(events, seed)]
         case "last":
-            return [split_last(events)]
+            return [split_clicks(events) if events.schema.layout == "kdd" else split_last(events)]
         case "folds":
             return split_by_sequence(events, n_folds, seed)
 
@@ -37,6 +39,14 @@ def inner_fold(events: Events, name: SplitName, seed: int = 0) -> Fold:
         # So little is held out that what learns from the rest needs no refit.
         return split_last(events, scramble(events.keys, seed + 1) % round(1 / LIGHT_SHARE) == 0)
     return split(events, name, seed)[0]
+
+
+def allows_repeats(events: Events, name: SplitName) -> bool:
+    """Whether enough training events repeat an earlier item of their sequence. No target is counted."""
+    if events.schema.layout == "kdd":  # the contest's targets are never items that the user has clicked
+        return False
+    folds = [split_last(events)] if name == "folds" else split(events, name)
+    return (folds[0].visible if folds else events).repeat_share() >= REPEAT_SHARE
 
 
 def hold_out(events: Events, sequences: np.ndarray, positions: np.ndarray) -> HeldOut:

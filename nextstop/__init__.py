@@ -1,0 +1,33 @@
+"""Predict what comes next in a sequence.
+
+run = nextstop.fit("sasrec", frame)
+run.metrics["ndcg@10"]
+run.recommend([["lisbon", "porto"]], k=4)
+"""
+
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from datamodules.errors import UsageError
+    from nextstop.blending import blend
+    from nextstop.fitting import fit
+    from nextstop.run import Run, load
+
+__version__ = "0.1.0"
+__all__ = ["Run", "UsageError", "blend", "fit", "load"]
+
+_HOMES = {
+    "Run": "nextstop.run",
+    "UsageError": "datamodules.errors",
+    "blend": "nextstop.blending",
+    "fit": "nextstop.fitting",
+    "load": "nextstop.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, which keeps the command line quick to start."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nextstop' has no attribute {name!r}")
+    return pkgutil.resolve_name(f"{_HOMES[name]}:{name}")

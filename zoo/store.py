@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 from safetensors.numpy import load_file
@@ -17,12 +18,25 @@ from zoo.topk import Catalogue
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, earlier: Path | None = None) -> None:
+        """`earlier` holds the stages of a run that this one replaces."""
+        self.folder, self.earlier = folder, earlier
         self._in_memory: WeakValueDictionary[str, Model] = WeakValueDictionary()
 
     def __contains__(self, key: str) -> bool:
         return (self.folder / key).is_dir()
+
+    def fetch(self, key: str) -> bool:
+        """Whether a stage is finished. One that the earlier run has is copied from there, with its parts."""
+        if key not in self and self.earlier and (self.earlier / key).is_dir():
+            for part in _record(self.earlier / key).get("parts", {}).values():
+                self.fetch(part)
+            with self.writing(key) as folder:
+                shutil.copytree(self.earlier / key, folder, dirs_exist_ok=True)
+        return key in self
+
+    def seconds(self, key: str) -> float:
+        return _record(self.folder / key).get("facts", {}).get("seconds", 0.0)
 
     @contextmanager
     def writing(self, key: str) -> Iterator[Path]:
@@ -72,6 +86,17 @@ class Store:
         return model
 
     def keep_only(self, keys: set[str]) -> None:
+        """Deletes every stage but these and their parts."""
+        kept: set[str] = set()
+        while keys := keys - kept:
+            kept |= keys
+            keys = {part for key in keys for part in _record(self.folder / key).get("parts", {}).values()}
         for folder in self.folder.iterdir():
-            if folder.name not in keys:
+            if folder.name not in kept:
                 shutil.rmtree(folder)
+
+
+def _record(stage: Path) -> dict[str, Any]:
+    """Empty for a stage that is not a model."""
+    path = stage / "model.json"
+    return json.loads(path.read_bytes()) if path.exists() else {}

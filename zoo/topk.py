@@ -22,6 +22,9 @@ class Ranking(NamedTuple):
     def empty(cls, n_queries: int, k: int) -> Self:
         return cls(np.full((n_queries, k), NO_ITEM, np.int32), np.full((n_queries, k), -np.inf, np.float32))
 
+    def take(self, rows: np.ndarray) -> "Ranking":
+        return Ranking(self.items[rows], self.scores[rows])
+
     @classmethod
     def join(cls, rankings: list[Self]) -> Self:
         return cls(
@@ -81,10 +84,10 @@ class Catalogue:
         in_threads(lambda start, stop: _select(start, stop, *shared, *ranking), len(scores), grain)
         return ranking
 
-    def fill(self, history: Events, ranking: Ranking, floor: float) -> None:
-        """Completes short rows with popular items, at the score `floor` or the row's lowest."""
+    def fill(self, history: Events, ranking: Ranking, floor: float, order: np.ndarray | None = None) -> None:
+        """Completes short rows with popular items (or those of `order`), at the score `floor` or the row's lowest."""
         if (ranking.items[:, -1] == NO_ITEM).any():
-            _fill(self.by_popularity, *self.barred(history), *ranking, np.float32(floor))
+            _fill(self.by_popularity if order is None else order, *self.barred(history), *ranking, np.float32(floor))
 
 
 @kernel

@@ -1,0 +1,228 @@
+"""The command line: parse arguments, call one function, print. Each command imports only what it needs."""
+
+import argparse
+import csv
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from datamodules.errors import UsageError
+from datamodules.options import DataOptions, Options
+from nextstop import __version__, display
+from nextstop.machine import is_out_of_memory, keep_freed_memory
+from nextstop.settings import Protocol, Resources
+
+Arguments = argparse.Namespace
+
+
+def models(arguments: Arguments) -> None:
+    """List the models, or one model's options."""
+    from nextstop import specs
+
+    if arguments.name:
+        rows = specs.describe_options(specs.load_spec(arguments.name).config)
+        print(display.table([(f"{key}={'null' if value is None else value}", text) for key, value, text in rows]))
+    else:
+        print(display.table(list(specs.descriptions().items())))
+
+
+def fit(arguments: Arguments) -> None:
+    """Validate a model, refit it on all events and save the run."""
+    from nextstop.specs import load_spec
+
+    spec = load_spec(arguments.model, arguments.overrides)  # a slip here is reported before anything heavy loads
+
+    from nextstop import fitting, folder
+
+    out = arguments.out or folder.free_name(spec.name, arguments.resume, arguments.overwrite)
+    given = _given(arguments, "items", "overrides", "epochs", "resume", "overwrite", DataOptions, Protocol, Resources)
+    _show(fitting.fit(arguments.model, arguments.data, out=out, **given))
+
+
+def recommend(arguments: Arguments) -> None:
+    """Recommend what comes after each sequence, or after one history."""
+    from datamodules.items import read_item_list
+    from datamodules.submissions import write_recommendations
+    from nextstop.run import load
+
+    run, data = load(arguments.run), arguments.data
+    if arguments.history is not None:
+        data = [
+            [item.strip() for row in csv.reader([arguments.history], skipinitialspace=True) for item in row if item]
+        ]
+    elif data is None and "synthetic" not in run.metrics["data"]:
+        raise UsageError("Pass --data PATH or --history A,B,C.")
+    lists = {name: read_item_list(path) for name, path in _given(arguments, "allowed", "excluded").items() if path}
+    k = {"booking": 4, "kdd": 50}.get(arguments.format, 10) if arguments.k is None else arguments.k
+    frame = run.recommend(data, k, **lists, **_given(arguments, DataOptions))
+    write_recommendations(frame, arguments.out, arguments.format)
+
+
+def evaluate(arguments: Arguments) -> None:
+    """Score a run on the last event of each sequence, or a file of recommendations against the answers."""
+    if arguments.run and arguments.data and not (arguments.recommendations or arguments.truth):
+        from nextstop.run import load
+
+        scores = load(arguments.run).evaluate(
+            arguments.data, **_given(arguments, "metric", "skip_trained", DataOptions)
+        )
+    elif arguments.recommendations and arguments.truth and not (arguments.run or arguments.data):
+        from nextstop.evaluation import evaluate_files
+
+        scores = evaluate_files(arguments.recommendations, arguments.truth, arguments.metric)
+    else:
+        raise UsageError("Pass either --run and --data, or --recommendations and --truth.")
+    if arguments.out:
+        arguments.out.write_text(display.as_json(scores))
+    else:
+        print(display.evaluation(scores))
+
+
+def blend(arguments: Arguments) -> None:
+    """Blend finished runs that share their data and folds."""
+    from nextstop import blending
+
+    _show(blending.blend(arguments.runs, **_given(arguments, "out", "weights", "overwrite")))
+
+
+def inspect(arguments: Arguments) -> None:
+    """Show how a log is understood, and what matters for modelling it."""
+    from datamodules.audit import audit
+    from datamodules.reading import read_log
+    from nextstop.settings import parse_flags
+
+    log = read_log(arguments.data, parse_flags(DataOptions, _given(arguments, DataOptions)), items=arguments.items)
+    print(display.table(list(audit(log).items())))
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="nextstop", description="Predict what comes next in a sequence.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(action: Callable[[Arguments], None], *groups: type[Options]) -> Callable[..., Any]:
+        sub = commands.add_parser(action.__name__, help=action.__doc__, description=action.__doc__)
+        sub.set_defaults(action=action)
+        sub.add_argument(
+            "--plugin", action="append", default=[], metavar="FILE.py", help="Your own models or features."
+        )
+        for group in groups:
+            _add_flags(sub, group)
+        return sub.add_argument
+
+    add = command(models)
+    add("name", nargs="?", help="A model or spec file whose options to list.")
+
+    add = command(fit, DataOptions, Protocol, Resources)
+    _add_training(add)
+    add("--out", type=Path, metavar="RUN", help="The run folder. Default: runs/MODEL.")
+    add("--resume", action="store_true", help="Go on from where an interrupted fit stopped.")
+    add("--overwrite", action="store_true", help="Replace the run in --out, reusing the stages that are unchanged.")
+
+    add = command(recommend, DataOptions)
+    add("--run", type=Path, required=True, help="A run folder.")
+    add("--history", metavar="A,B,C", help="Item ids, oldest first, in place of --data.")
+    add("--k", type=int, help="Items for each query. Default: 10, or what the contest's format takes.")
+    add("--allowed", type=Path, metavar="FILE", help="Recommend only the items in this list.")
+    add("--excluded", type=Path, metavar="FILE", help="Never recommend the items in this list.")
+    add("--format", choices=["long", "booking", "kdd"], default="long", help="long is sequence_id,rank,item_id,score.")
+    add("--out", type=Path, metavar="FILE", help="A CSV or .parquet file. Default: standard output.")
+
+    add = command(evaluate, DataOptions)
+    add("--run", type=Path, help="A run folder, to score on --data.")
+    add("--skip-trained", action="store_true", help="Leave out the targets that the run trained on.")
+    add("--recommendations", type=Path, metavar="FILE", help="In any format that `recommend` writes.")
+    add("--truth", type=Path, metavar="FILE", help="Each sequence's next item, or a contest's answer file.")
+    add("--metric", help="A further metric to show first, such as mrr@5.")
+    add("--out", type=Path, metavar="FILE", help="Write the scores there as JSON.")
+
+    add = command(blend)
+    add("--runs", type=Path, nargs="+", required=True, metavar="RUN", help="Two or more run folders.")
+    add("--weights", type=float, nargs="+", help="One for each run. Default: learned on their held-out scores.")
+    add("--out", type=Path, required=True, metavar="RUN", help="The new run folder.")
+    add("--overwrite", action="store_true", help="Replace the run in --out.")
+
+    add = command(inspect, DataOptions)
+    add("--items", type=Path, metavar="PATH", help="Attributes, text or vectors of the items.")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    gc.set_threshold(100_000)  # importing torch makes a million objects, and no garbage
+    keep_freed_memory()
+    try:
+        parser = build_parser()
+        arguments, rest = parser.parse_known_args(argv)
+        if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        if rest:  # overrides may stand between flags
+            arguments.overrides += rest
+        if arguments.plugin:
+            from nextstop.plugins import load_plugins
+
+            load_plugins(arguments.plugin)
+        arguments.action(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 128 + signal.SIGINT)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UsageError, OSError) as error:
+        return _fail(f"Error: {error}", 1 if isinstance(error, ChildProcessError) else 2)
+    except Exception as error:
+        if is_out_of_memory(error):
+            return _fail("Error: out of memory. Try a smaller batch_size or width.", 1)
+        raise
+    gc.freeze()  # spares the interpreter a last sweep over all those objects
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def _add_flags(parser: argparse.ArgumentParser, group: type[Options]) -> None:
+    """A flag for each field. The field's type checks the value later, for the command line and Python alike."""
+    section = parser.add_argument_group({DataOptions: "data", Protocol: "validation", Resources: "resources"}[group])
+    if group is DataOptions:
+        section.add_argument(
+            "--data", type=Path, metavar="PATH", help="A table, a file of lines, or a contest's folder."
+        )
+    for name, field in group.model_fields.items():
+        action = "append" if field.default_factory is list else "store"
+        section.add_argument(
+            f"--{name.replace('_', '-')}", action=action, help=str(field.description).replace("%", "%%")
+        )
+
+
+def _add_training(add: Callable[..., Any]) -> None:
+    add("--model", required=True, metavar="NAME|SPEC.yaml", help="See `models`.")
+    add("--items", type=Path, metavar="PATH", help="Attributes, text or vectors of the items.")
+    add("--epochs", type=int, help="Train every network for so many epochs. Default: stop early.")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="Changes to the spec, such as train.learning_rate=0.001.")
+
+
+def _given(arguments: Arguments, *wanted: str | type[Options]) -> dict[str, Any]:
+    names = [name for entry in wanted for name in ([entry] if isinstance(entry, str) else entry.model_fields)]
+    return {name: getattr(arguments, name) for name in names}
+
+
+def _show(run: Any) -> None:
+    print(display.leaderboard(run.metrics))
+    print(f"Saved the run in {run.path}", file=sys.stderr)
+
+
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

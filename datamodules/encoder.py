@@ -1,0 +1,207 @@
+"""Events as a network reads them: item tokens and side features, all fitted on visible events."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+
+from datamodules.errors import UsageError
+from datamodules.events import Arrays, Events, Queries, prefixed, section
+from datamodules.input_options import InputOptions
+from datamodules.options import TIME, USER, Options
+from datamodules.trip_features import RECIPES, Trips, TripStatistics, inputs_of
+from datamodules.vocabulary import UNKNOWN, positions_in
+
+DIRECTION, SEQUENCE = "<direction>", "<sequence>"
+MOST_RARE, RARE_SHARE = 9, 0.075
+LARGEST_COUNT = 400
+
+
+class Feature(Options):
+    name: str
+    kind: Literal["categorical", "numeric", "vector", "item"]
+    known: bool
+    """Known before its event. Otherwise it is hidden whenever the event's item is."""
+    built_in: bool = False
+    size: int = 0
+    """The rows of a categorical feature's table, or how many numbers the feature is."""
+
+
+class Shape(Options):
+    """What a network must know of its data. Tokens run: trained items, content-only items, rare, blank."""
+
+    n_trained: int
+    n_classes: int
+    content_width: int
+    sampled: bool
+    features: list[Feature]
+
+    @property
+    def rare(self) -> int:
+        return self.n_classes
+
+    @property
+    def blank(self) -> int:
+        """Padding, and a hidden item."""
+        return self.n_classes + 1
+
+
+class Encoded(NamedTuple):
+    """A row an event."""
+
+    tokens: np.ndarray
+    features: dict[str, np.ndarray]
+
+
+class Encoder:
+    def __init__(self, options: InputOptions, shape: Shape, arrays: Arrays) -> None:
+        self.options, self.shape, self.arrays = options, shape, arrays
+        self.classes = arrays["classes"]
+        """The item code of each token that can be recommended."""
+        self.tokens = arrays["tokens"]
+        self.statistics = TripStatistics(section("statistics", arrays))
+
+    @classmethod
+    def fit(cls, events: Events, backwards: Events, options: InputOptions) -> tuple[Self, Encoded]:
+        """The encoder, and the training rows: those of `events`, then those of their reversed copies."""
+        counts = events.counts
+        trained = np.flatnonzero(counts > rare_limit(events, options))
+        if not len(trained):
+            raise UsageError(f"No item has more than {options.rare} events. Lower `rare`.")
+        described = np.logical_or.reduce([counts < 0, *(vectors.any(axis=1) for vectors in events.content.values())])
+        classes = np.concatenate([trained, np.flatnonzero(described & (counts == 0))]).astype(np.int32)
+        tokens = np.full(events.n_items + 1, len(classes), np.int32)
+        tokens[classes] = np.arange(len(classes))
+        tokens[UNKNOWN] = len(classes) + 1
+
+        features = list(_features_of(events, options, len(backwards) > 0))
+        statistics = TripStatistics.of(Trips(events, options), [f.name for f in features if f.built_in])
+        arrays = {"classes": classes, "tokens": tokens, **prefixed("statistics", statistics.arrays)}
+        views = [Trips(part, options) for part in (events, backwards) if len(part)]
+        raw = {}
+        for index, feature in enumerate(features):
+            parts = [_raw(feature, view, statistics, out_of_fold=True, reverse=bool(i)) for i, view in enumerate(views)]
+            values = raw[feature.name] = np.concatenate(parts)
+            table, size = _table_of(feature, values)
+            arrays[f"tables.{feature.name}"] = table
+            features[index] = feature.model_copy(update={"size": size})
+        shape = Shape(
+            n_trained=len(trained),
+            n_classes=len(classes),
+            content_width=sum(vectors.shape[1] for vectors in events.content.values()),
+            sampled=options.loss == "sampled" or (options.loss == "auto" and len(trained) > 4 * options.negatives),
+            features=features,
+        )
+        encoder = cls(options, shape, arrays)
+        return encoder, encoder._encoded(np.concatenate([events.items, backwards.items]), raw)
+
+    def encode(self, queries: Queries) -> tuple[Encoded, np.ndarray]:
+        """Each history followed by its coming event, whose item is blank; and the offsets of these sequences."""
+        trips = Trips(_with_coming(queries), self.options)
+        raw = {feature.name: _raw(feature, trips, self.statistics) for feature in self.shape.features}
+        return self._encoded(trips.events.items, raw), trips.events.offsets
+
+    def needs(self) -> set[str]:
+        """The query fields that the features are made from."""
+        fields = set()
+        for feature in (feature for feature in self.shape.features if feature.name not in (DIRECTION, SEQUENCE)):
+            recipe = RECIPES[feature.name] if feature.built_in else None
+            names = inputs_of(recipe, self.options) if recipe else [feature.name]
+            fields.update(names)
+            if feature.known and (not recipe or (recipe.role == "inputs" and recipe.compute)):
+                fields.update(f"coming.{name}" for name in names)
+        return fields
+
+    def _encoded(self, items: np.ndarray, raw: Arrays) -> Encoded:
+        features = {}
+        for feature in self.shape.features:
+            values, table = raw[feature.name], self.arrays[f"tables.{feature.name}"]
+            if feature.kind == "item":
+                features[feature.name] = self.tokens[values]
+            elif feature.kind == "categorical":  # row 0 stands for a hidden or unseen value
+                features[feature.name] = (positions_in(table, values) + 1).astype(np.int32)
+            else:
+                features[feature.name] = np.nan_to_num((values - table[0]) / table[1]).astype(np.float32)
+        return Encoded(self.tokens[items], features)
+
+
+def rare_limit(events: Events, options: InputOptions) -> int:
+    """On trips, the highest count up to 9 at which rare items still hold only a small share of the events."""
+    if options.rare is not None or not events.schema.trips:
+        return options.rare or 0
+    counts = events.counts
+    return max(limit for limit in range(MOST_RARE + 1) if counts[counts <= limit].sum() <= RARE_SHARE * len(events))
+
+
+def _features_of(events: Events, options: InputOptions, reversing: bool) -> Iterator[Feature]:
+    declared = {name: column for name, column in options.features.items() if column}
+    known = {name: column.known for name, column in (events.schema.columns | declared).items()}
+    if events.schema.clock != "date" or events.schema.layout == "kdd":
+        known.pop(TIME, None)
+    if USER in events.traits:
+        known[USER] = True
+    for name, recipe in RECIPES.items():
+        inputs = inputs_of(recipe, options)
+        wanted = options.trip_features and name not in options.without and name not in declared
+        echoes = recipe.role == "earlier items"
+        if wanted and known.keys() >= set(inputs) and not (echoes and options.objective == "masked"):
+            counted: Literal["categorical", "numeric"] = "categorical" if options.embed_counts else "numeric"
+            is_known = echoes or (recipe.role == "inputs" and all(known[column] for column in inputs))
+            kind = counted if recipe.kind == "count" else recipe.kind
+            yield Feature(name=name, kind=kind, known=is_known, built_in=True)
+    for name, column in declared.items():
+        if column.kind != "time":
+            yield Feature(name=name, kind=column.kind, known=column.known)
+    if reversing:
+        yield Feature(name=DIRECTION, kind="categorical", known=True)
+    if options.user_embedding:
+        yield Feature(name=SEQUENCE, kind="categorical", known=True)
+
+
+def _raw(
+    feature: Feature, trips: Trips, statistics: TripStatistics, out_of_fold: bool = False, reverse: bool = False
+) -> np.ndarray:
+    events = trips.events
+    if feature.name == DIRECTION:
+        return np.full(len(events), int(reverse))
+    if feature.name == SEQUENCE:
+        return events.keys[events.owners]
+    if feature.built_in:
+        recipe = RECIPES[feature.name]
+        values = recipe.compute(trips) if recipe.compute else statistics.look_up(trips, feature.name, out_of_fold)
+        if recipe.kind == "count" and feature.kind == "categorical":
+            return np.nan_to_num(values).clip(-LARGEST_COUNT, LARGEST_COUNT).astype(np.int64)
+    else:
+        values = events.columns[feature.name]
+    if feature.kind == "numeric":
+        return (np.sign(values) * np.log1p(np.abs(values))).astype(np.float32)[:, None]
+    return values
+
+
+def _table_of(feature: Feature, values: np.ndarray) -> tuple[np.ndarray, int]:
+    """A categorical feature's values, or the means and deviations of numbers; and the feature's size."""
+    if feature.kind == "item":
+        return np.zeros(0), 0
+    if feature.kind == "categorical":
+        distinct = np.unique(values)
+        return distinct, len(distinct) + 1
+    present = np.ma.masked_invalid(values)
+    mean, deviation = present.mean(axis=0, dtype=float).filled(0), present.std(axis=0, dtype=float).filled(0)
+    return np.stack([mean, np.where(deviation > 1e-6, deviation, 1)]).astype(np.float32), values.shape[1]
+
+
+def _with_coming(queries: Queries) -> Events:
+    history, ends = queries.history, queries.history.offsets[1:]
+
+    def extended(name: str, values: np.ndarray) -> np.ndarray:
+        # What is not known of the coming event is hidden later, so any filler does.
+        return np.insert(values, ends, queries.coming.get(name, values[ends - 1]), axis=0)
+
+    return replace(
+        history,
+        items=np.insert(history.items, ends, UNKNOWN),
+        times=extended(TIME, history.times),
+        offsets=history.offsets + np.arange(len(history.offsets)),
+        columns={name: extended(name, values) for name, values in history.columns.items()},
+    )

@@ -1,0 +1,48 @@
+"""How events become a network's batches."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from datamodules.options import Column, Options
+
+TripFeature = Literal[
+    "weekday", "week", "month", "weekend", "season", "end_weekday", "nights", "gap",
+    "position", "first_item", "region", "first_region",
+    "trip_length", "remaining", "trip_days", "device_class", "affiliate_id", "booker_country",
+    "past_events", "past_trips", "past_items", "past_regions",
+    "p_month", "p_month_region", "p_week", "p_week_region",
+]  # fmt: skip
+
+
+class InputOptions(Options):
+    max_length: int = Field(50, ge=1, le=2048)
+    """The most events that a prediction looks back on. Longer sequences train in several windows."""
+    objective: Literal["causal", "masked"] = "causal"
+    """Predict each event from those before it, or hide some events and predict them from both sides."""
+    mask_rate: float = Field(0.3, gt=0, lt=1)
+    """The share of events that the masked objective hides."""
+    batch_size: int | None = Field(None, ge=2, le=2**20)
+    """Events a step, over all devices together. Null: a 128th of the log, from 256 to 4,096."""
+    loss: Literal["auto", "exact", "sampled"] = "auto"
+    """Softmax over the catalogue, or over shared negatives. `auto` samples above four times `negatives` items."""
+    negatives: int = Field(2048, ge=1, le=2**20)
+    """How many negatives a step of the sampled softmax shares."""
+    rare: int | None = Field(0, ge=0)
+    """Items seen at most this often share one id and are never recommended. Null: chosen for trips, else 0."""
+    reverse: bool | None = False
+    """Also train on every finished sequence backwards. Null: only on trips."""
+    features: dict[str, Column | None] = Field(default_factory=dict)
+    """Side columns of the log to feed in, by name. Declare `time` to switch the calendar features on."""
+    trip_features: bool = False
+    """Feed in each built-in trip feature whose columns the log has."""
+    without: list[TripFeature] = Field(default_factory=list)
+    """Built-in trip features to leave out."""
+    region_column: str = "hotel_country"
+    """The categorical column that places an item, for the trip features."""
+    end_column: str = "checkout"
+    """The time column at which a stay ends, for the trip features."""
+    embed_counts: bool = False
+    """Give whole-number trip features (nights, gap, position) an embedding a value, instead of one number."""
+    user_embedding: bool = False
+    """Add a learned vector for each sequence id to the network's output."""

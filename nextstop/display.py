@@ -1,0 +1,57 @@
+"""Results as plain text."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    texts = [list(map(str, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in texts)
+
+
+def as_json(metrics: Mapping[str, Any]) -> str:
+    return json.dumps(metrics, indent=1)
+
+
+def protocol(metrics: Mapping[str, Any]) -> str:
+    parts = [f"{metrics['queries']:,} queries" if "queries" in metrics else "nothing held out"]
+    if "split" in metrics:
+        repeats = "allowed" if metrics["repeats"] == "allow" else "excluded"
+        parts = [f"split {metrics['split']} ({metrics['label']})", f"repeats {repeats}", *parts]
+    if "unseen_targets" in metrics:
+        parts.append(f"{metrics['unseen_targets']:.2%} of targets unseen in training")
+    return f"{metrics['model']} on {metrics['data']}: {', '.join(parts)}"
+
+
+def evaluation(metrics: Mapping[str, Any]) -> str:
+    """Every score, the chosen metric first."""
+    names = [name for name in metrics if "@" in name and "_phase" not in name]
+    names.sort(key=lambda name: name != metrics["metric"])
+    return f"{protocol(metrics)}\n{table([(name, f'{metrics[name]:.7f}') for name in names])}"
+
+
+def leaderboard(metrics: Mapping[str, Any]) -> str:
+    if "leaderboard" not in metrics:
+        return protocol(metrics)
+    chosen, k = metrics["metric"], metrics["metric"].partition("@")[2]
+    usual = [chosen, f"hr@{k}", f"ndcg@{k}", f"mrr@{k}", f"rare_{chosen}", f"coverage@{k}"]
+    names = [name for name in dict.fromkeys([*usual, "kdd_ndcg@50_full", "kdd_ndcg@50_half"]) if name in metrics]
+    rows: list[list[str]] = [["model", *names, f"lead in {chosen} (95%)"]]
+    for name, row in metrics["leaderboard"].items():
+        lead = "" if row["role"] == "model" else "{:+.4f} to {:+.4f}".format(*row["lead_interval"])
+        rows.append(["  " * (row["role"] == "member") + name, *(f"{row['scores'][key]:.4f}" for key in names), lead])
+    return "\n".join([protocol(metrics), "", table(rows), "", *_findings(metrics)]).rstrip()
+
+
+def _findings(metrics: Mapping[str, Any]) -> Iterator[str]:
+    facts = metrics["facts"]
+    for label, values in (("Blend weights", facts.get("weights")), ("Candidate recall", facts.get("recall"))):
+        if values:
+            yield f"{label}: " + ", ".join(f"{name} {value:.4f}" for name, value in values.items())
+    if metrics["correlations"]:
+        yield "Correlations: " + ", ".join(f"{a} ~ {b} {value:.2f}" for a, b, value in metrics["correlations"])
+    times = {name: seconds for name, seconds in metrics["seconds"].items() if seconds >= 1 and name.count("/") < 2}
+    if times:
+        yield "Seconds: " + ", ".join(f"{name} {seconds:.0f}" for name, seconds in times.items())

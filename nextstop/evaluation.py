@@ -1,0 +1,39 @@
+"""Scoring a file of recommendations against a file of answers."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from datamodules.errors import UsageError
+from datamodules.submissions import read_recommendations, read_truth
+from datamodules.vocabulary import Vocabulary
+from nextstop.monitor import say
+from nextstop.settings import MOST_RECOMMENDATIONS
+from ranking.kdd_metric import official_scores
+from zoo.metrics import Metric, summarise
+from zoo.topk import NO_ITEM
+
+
+def evaluate_files(recommendations: Path, truth: Path, metric: str | None = None) -> dict[str, Any]:
+    """An answer without recommendations is a miss."""
+    given, answers = read_recommendations(recommendations), read_truth(truth)
+    rows = pd.Index(answers["sequence_id"]).get_indexer(given["sequence_id"])
+    given, rows = given[rows >= 0], rows[rows >= 0]
+    if not len(given):
+        raise UsageError(f"No sequence id of {recommendations} stands in {truth}.")
+    depth = int(given["rank"].max())
+    if depth > MOST_RECOMMENDATIONS:
+        raise UsageError(f"{recommendations} has ranks up to {depth:,}; the limit is {MOST_RECOMMENDATIONS:,}.")
+    if unanswered := len(answers) - len(np.unique(rows)):
+        say(f"{unanswered:,} of {len(answers):,} answers have no recommendations, and count as misses.")
+    vocabulary = Vocabulary.of(answers["item_id"])
+    items = np.full((len(answers), depth), NO_ITEM, np.int32)
+    items[rows, given["rank"].to_numpy() - 1] = vocabulary.encode(given["item_id"])
+    targets = vocabulary.encode(answers["item_id"])
+    chosen = Metric.parse(metric or ("ndcg@10" if depth >= 10 else f"hr@{depth}"))
+    scores = summarise(items, targets, chosen)
+    if "phase" in answers:
+        scores |= official_scores(items, targets, answers["phase"].to_numpy(), answers["degree"].to_numpy())
+    return {**scores, "model": recommendations.name, "data": truth.name, "metric": str(chosen), "queries": len(answers)}

@@ -1,0 +1,231 @@
+"""`fit`: read, validate, refit on everything, and write the run."""
+
+import math
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from datamodules.errors import UsageError
+from datamodules.events import Events, Fold, fingerprint
+from datamodules.log import Log
+from datamodules.options import DataOptions
+from datamodules.reading import read_log
+from datamodules.splits import allows_repeats, default_split, split
+from datamodules.tables import Source
+from nextstop import folder as run_folder
+from nextstop.cluster import Cluster, launched_place
+from nextstop.context import FitContext, Job, Rules, better_finished, progress_of
+from nextstop.leaderboard import Leaderboard
+from nextstop.machine import using_threads
+from nextstop.monitor import Monitor, say
+from nextstop.plugins import load_plugins
+from nextstop.processes import Team
+from nextstop.record import Record, label_of, write_run
+from nextstop.run import Run
+from nextstop.settings import Settings, parse_flags
+from nextstop.specs import Overrides, Spec, dump_spec, load_spec
+from nextstop.tracking import Tracker, check_login
+from nextstop.trained import marks_of
+from ranking.blend import mean_of
+from zoo.contract import Model
+from zoo.metrics import Metric
+from zoo.store import Store
+
+CONTEST_METRICS = {"booking": "hr@4", "kdd": "ndcg@50"}
+VALIDATION_SHARE = 0.6
+SAVING_SHARE = 0.08
+
+
+def fit(
+    model: str | Path,
+    data: Source | None = None,
+    *,
+    items: Source | None = None,
+    out: str | Path | None = None,
+    overrides: Overrides = (),
+    epochs: int | None = None,
+    plugins: Iterable[str | Path] = (),
+    resume: bool = False,
+    overwrite: bool = False,
+    quiet: bool = False,
+    **flags: Any,
+) -> Run:
+    """Fits a named model or a spec file on a DataFrame, a file or a folder; without data, on synthetic trips.
+
+    `flags` are the command line's: `split`, `metric`, `devices`, `sequence`, `item`, `time` and so on.
+    Without `out`, the run lives in a temporary folder until `Run.save` copies it.
+    """
+    started = time.time()
+    spec, settings = prepare(model, overrides, epochs, plugins, flags)
+    with ExitStack() as stack:
+        team = Team(settings.devices)
+        if place := launched_place():
+            team = cluster = Cluster(place)
+            if place.rank:
+                raise SystemExit(cluster.follow())
+            stack.enter_context(cluster.leading())
+        temporary = None if out else tempfile.TemporaryDirectory(prefix="nextstop-")
+        path = Path(temporary.name, spec.name) if temporary else Path(str(out))
+        stack.enter_context(using_threads(settings.threads))
+        folder = stack.enter_context(run_folder.writing(path, resume, overwrite))
+        log = read_log(data, settings.part(DataOptions), spec.config.columns(), items=items)
+        rules = rules_for(log.events, settings)
+        tracker = stack.enter_context(tracking(settings, path.name, folder))
+        monitor = Monitor(folder / "logs", tracker, quiet)
+        stack.enter_context(monitor.running())
+        job = Job(folder, rules, monitor, Store(folder / "stages", earlier=path / "stages"), team)
+        deadline = started + 60 * (settings.time_limit or math.inf) * (1 - SAVING_SHARE)
+        fitted = _fit_and_write(spec, log, settings, job.context(deadline), tracker, started)
+    run = Run(path)
+    run.model, run.keeps_alive = fitted, temporary
+    return run
+
+
+def prepare(
+    model: str | Path, overrides: Overrides, epochs: int | None, plugins: Iterable[str | Path], flags: dict[str, Any]
+) -> tuple[Spec, Settings]:
+    """All that can be checked before the data is read."""
+    load_plugins(plugins)
+    spec = load_spec(model, overrides)
+    if epochs is not None:
+        if epochs < 1:
+            raise UsageError("--epochs must be at least 1.")
+        spec = spec._replace(config=spec.config.with_epochs(epochs))
+    settings = parse_flags(Settings, spec.run, flags)
+    if settings.metric:
+        Metric.parse(settings.metric)
+    check_login(settings.wandb)
+    return spec, settings
+
+
+def rules_for(events: Events, settings: Settings) -> Rules:
+    name = settings.split or default_split(events)
+    if name == "time" and not events.timed:
+        raise UsageError("--split time needs a time column. Name it with --time, or use --split last.")
+    if events.lengths.max(initial=0) < 2:
+        raise UsageError("Too little data: no sequence has two events. Is --sequence the right column?")
+    return Rules(
+        split=name,
+        metric=Metric.parse(settings.metric or CONTEST_METRICS.get(events.schema.layout, "ndcg@10")),
+        repeats=allows_repeats(events, name) if settings.repeats == "auto" else settings.repeats == "allow",
+        seed=settings.seed,
+        time_limit=settings.time_limit,
+    )
+
+
+def folds_for(events: Events, rules: Rules, n_folds: int) -> list[Fold]:
+    folds = split(events, rules.split, rules.seed, n_folds)
+    if not all(len(fold.held_out) and len(fold.visible) for fold in folds):
+        raise UsageError(
+            f"Too little data for --split {rules.split}: {len(events):,} events in {events.n_sequences:,} sequences "
+            "leave nothing to learn from or to predict. Try another --split."
+        )
+    return folds
+
+
+def run_settings(log: Log, rules: Rules, n_folds: int) -> dict[str, Any]:
+    """The `run` section of a resolved spec."""
+    protocol = {"split": rules.split, "folds": n_folds, "metric": str(rules.metric), "seed": rules.seed}
+    return (
+        protocol | {"repeats": "allow" if rules.repeats else "exclude"} | log.options.model_dump(exclude_defaults=True)
+    )
+
+
+@contextmanager
+def tracking(settings: Settings, name: str, folder: Path) -> Iterator[Tracker | None]:
+    if not settings.wandb:
+        yield None
+        return
+    tracker, failed = Tracker(settings.wandb, f"{name}-{time.strftime('%Y%m%d-%H%M%S')}", folder, say), True
+    try:
+        yield tracker
+        failed = False
+    finally:
+        tracker.finish(failed)
+
+
+def _fit_and_write(
+    spec: Spec, log: Log, settings: Settings, context: FitContext, tracker: Tracker | None, started: float
+) -> Model:
+    job, rules, events = context.job, context.job.rules, log.events
+    folds = folds_for(events, rules, settings.folds)
+    for line in [*log.notes, *_plan(spec, log, rules, folds)]:
+        context.say(line)
+    run = run_settings(log, rules, settings.folds)
+    board = Leaderboard(spec.name, rules.metric, len(log.vocabulary))
+    names = ["transitions", "popularity", *(["last_stop"] if events.schema.trips else [])]
+    baselines = {name: load_spec(name).config for name in names if name != spec.name}
+    models = []
+    for index, fold in enumerate(folds or [None]):
+        stage = f"fold-{index + 1}" if len(folds) > 1 else "validation"
+        if tracker:
+            config = {**spec.config.essence().model_dump(mode="json"), "run": run, "data": log.name}
+            tracker.start(f"{spec.name}-{stage}" if len(folds) > 1 else spec.name, config)
+        if fold:
+            share = 1 / (len(folds) - index) if len(folds) > 1 else VALIDATION_SHARE
+            simple = {name: context.fit(f"{stage}/{name}", config, fold.visible) for name, config in baselines.items()}
+            models.append(context.fit(stage, spec.config, fold.visible, share=0.9 * share))
+            scores = board.score_fold(log, fold, models[-1], simple)
+            context.say(f"{stage}: {rules.metric} {scores[str(rules.metric)]:.4f}")
+            if tracker:
+                tracker.summarise(scores | {"facts": facts_of(models[-1])})
+
+    metrics = board.finish(job.folder) if folds else {}
+    if len(models) > 1:
+        final = mean_of(models, events.counts)
+    elif models:
+        final = better_finished(context.fit("refit", models[0].settled(), events), models[0])
+        if final is models[0]:
+            context.say("The time limit left no room for the refit, so the validated model is the one saved.")
+    else:
+        final = context.fit("fit", spec.config, events)
+    if progress_of(final) < 1:
+        context.say("The time limit cut the training short.")
+    job.store.save(final)
+    job.store.keep_only({final.key, *job.used})
+    histories = [fold.held_out.queries.history for fold in folds]
+    record = Record(
+        name=spec.name,
+        model=final.key,
+        events=events.schema,
+        options=log.options,
+        columns=spec.config.columns(),
+        needs=sorted(final.needs()),
+        data=fingerprint({"items": events.items, "offsets": events.offsets}, *log.vocabulary.ids),
+        folds=[fingerprint({"keys": past.keys, "ends": past.offsets}) for past in histories],
+        stages={name: key for key, name in job.used.items()},
+    )
+    metrics |= {
+        "model": spec.name,
+        "data": log.name,
+        "label": label_of(spec.config, rules.split),
+        **{name: run[name] for name in ("split", "metric", "repeats", "seed")},
+        "facts": facts_of(models[0] if models else final),
+        "seconds": {name: job.store.seconds(key) for key, name in job.used.items()} | {"total": time.time() - started},
+    }
+    if tracker:
+        overall = {f"overall/{name}": value for name, value in metrics.items() if isinstance(value, float)}
+        tracker.summarise(overall, every_run=True)
+    write_run(job.folder, record, dump_spec(spec.config, run), metrics, log.vocabulary, marks_of(events))
+    return final
+
+
+def facts_of(model: Model) -> dict[str, Any]:
+    parts = {name: facts_of(part) for name, part in model.parts.items()}
+    return model.facts | ({"parts": parts} if parts else {})
+
+
+def _plan(spec: Spec, log: Log, rules: Rules, folds: list[Fold]) -> list[str]:
+    events, n_queries = log.events, sum(len(fold.held_out) for fold in folds)
+    steps = {
+        "none": "fit on all events, with nothing held out",
+        "folds": f"fit {len(folds)} folds, score {n_queries:,} held-out queries, save the mean of the fold models",
+    }.get(rules.split, f"fit, score {n_queries:,} held-out queries, refit on all events")
+    return [
+        f"Data: {log.name}: {len(events):,} events, {events.n_sequences:,} sequences, {events.n_items:,} items",
+        f"Plan: {spec.name}, split {rules.split}: {steps}. Choices go by {rules.metric} on inner folds; "
+        f"repeats are {'allowed' if rules.repeats else 'excluded'}.",
+    ]

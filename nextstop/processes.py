@@ -1,0 +1,129 @@
+"""Several devices: each network's fit runs in fresh worker processes, and the command itself stays outside DDP."""
+
+import builtins
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from datamodules.errors import Diverged, UsageError
+from datamodules.events import Events, HeldOut
+from datamodules.kernels import thread_count
+from datamodules.options import Options
+from nextstop.monitor import Listener
+from zoo.config import Part
+
+ROOT = Path(__file__).resolve().parent.parent
+LAUNCHER_VARIABLES = ("TORCHELASTIC_", "SLURM_", "GROUP_", "ROLE_")
+
+
+class Work(Options):
+    """One fit, as a worker reads it from `scratch`."""
+
+    config: Part
+    rules: dict[str, Any]
+    folder: Path
+    scratch: Path
+    stage: str
+    key: str
+    seed: int
+    deadline: float | None
+    plugins: list[Path]
+
+
+class Place(NamedTuple):
+    """A process among those of one fit."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+    def variables(self) -> dict[str, str]:
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
+        return dict(zip(names, map(str, (*self, self.rank // self.local_size)), strict=True))
+
+    @classmethod
+    def from_variables(cls) -> "Place":
+        return cls(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+
+
+class Team:
+    """The workers that this process starts. `place` is set inside a worker, which starts none."""
+
+    def __init__(self, devices: int | None = None, place: Place | None = None) -> None:
+        self.devices, self.place = devices, place
+
+    @cached_property
+    def size(self) -> int:
+        import torch
+
+        gpus = torch.cuda.device_count()
+        if self.devices and self.devices > gpus > 0:
+            raise UsageError(f"--devices {self.devices} asks for more GPUs than the {gpus} that are visible.")
+        return self.devices or max(gpus, 1)
+
+    def run(self, work: Work, events: Events, checks: HeldOut | None, listener: Listener) -> None:
+        """Returns once the first worker has stored the model."""
+        work.scratch.mkdir(parents=True, exist_ok=True)
+        events.save(work.scratch / "events.safetensors")
+        (work.scratch / "checks.safetensors").unlink(missing_ok=True)
+        if checks is not None:
+            checks.save(work.scratch / "checks.safetensors")
+        (work.scratch / "work.json").write_text(work.model_dump_json())
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        with ExitStack() as stack:
+            workers = [stack.enter_context(start) for start in self.starts(work.scratch, port)]
+            supervise(workers, listener)
+
+    def starts(self, scratch: Path, port: int) -> list[Any]:
+        places = [Place(rank, self.size, rank, self.size) for rank in range(self.size)]
+        return [worker(scratch, place, "127.0.0.1", port) for place in places]
+
+
+@contextmanager
+def worker(scratch: Path, place: Place, host: str, port: int) -> Iterator[subprocess.Popen]:
+    """A worker ends when its standard input closes, so none outlives this process, even after a kill."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
+    environment |= place.variables() | {
+        "MASTER_ADDR": host,
+        "MASTER_PORT": str(port),
+        "OMP_NUM_THREADS": str(max(1, thread_count() // place.local_size)),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+    }
+    # -P keeps the working folder, which may have a `datamodules` of its own, off the import path.
+    command = [sys.executable, "-P", "-m", "nextstop.worker", str(scratch)]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def supervise(workers: list[subprocess.Popen], listener: Listener | None) -> None:
+    """Passes the first worker's messages on. When one worker fails the others are ended, as they would wait for it."""
+
+    def end_all_if_fails(process: subprocess.Popen) -> None:
+        if process.wait():
+            for other in workers:
+                other.kill()
+
+    for process in workers:
+        threading.Thread(target=end_all_if_fails, args=[process], daemon=True).start()
+    errors: dict[str, Callable[[str], Exception]] = {"UsageError": UsageError, "Diverged": Diverged}
+    for process in workers:
+        for method, *arguments in map(json.loads, process.stdout or []):
+            if method == "raise":
+                raise (errors.get(arguments[0]) or getattr(builtins, arguments[0]))(arguments[1])
+            getattr(listener, method)(*arguments)
+    if any(statuses := [process.wait() for process in workers]):
+        raise ChildProcessError(f"A training process failed; the exit statuses were {statuses}.")

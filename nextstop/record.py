@@ -1,0 +1,65 @@
+"""The files of a run, and the version of their format."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from datamodules.errors import UsageError
+from datamodules.events import Schema, save_arrays
+from datamodules.options import Column, DataOptions, Options, SplitName
+from datamodules.vocabulary import Vocabulary
+from nextstop import __version__
+from nextstop.folder import RECORD, partial_of
+from zoo.config import ModelConfig
+
+FORMAT = 1
+
+
+class Record(Options):
+    """`run.json`."""
+
+    format: int = FORMAT
+    version: str = __version__
+    name: str
+    model: str
+    """The stage that answers queries."""
+    events: Schema
+    options: DataOptions
+    columns: dict[str, Column]
+    needs: list[str]
+    data: str
+    """Fingerprints of the log and of each fold's queries. Runs that agree on them can be blended."""
+    folds: list[str]
+    stages: dict[str, str]
+
+
+def label_of(config: ModelConfig, split: SplitName) -> str:
+    if config.reads_past_query:
+        return "contest"
+    return {"time": "time-safe", "none": "not validated"}.get(split, "target-held-out")
+
+
+def write_run(
+    folder: Path, record: Record, spec: str, metrics: Mapping[str, Any], vocabulary: Vocabulary, marks: np.ndarray
+) -> None:
+    (folder / "config.yaml").write_text(spec, "utf-8")
+    (folder / "metrics.json").write_text(json.dumps(metrics, indent=1))
+    vocabulary.save(folder / "items.parquet")
+    save_arrays({"marks": np.sort(marks, axis=None)}, folder / "trained.safetensors")
+    (folder / RECORD).write_text(record.model_dump_json(indent=1), "utf-8")
+
+
+def read_record(folder: Path) -> Record:
+    if folder.name.endswith(".partial") or (not folder.exists() and partial_of(folder).exists()):
+        raise UsageError(f"The run {folder} is unfinished. Repeat its `fit` command with --resume.")
+    if not (folder / RECORD).is_file():
+        raise UsageError(
+            f"{folder} is not a run: " + (f"it has no {RECORD}." if folder.exists() else "no such folder.")
+        )
+    fields = json.loads((folder / RECORD).read_bytes())
+    if fields["format"] > FORMAT:
+        raise UsageError(f"{folder} has format {fields['format']}, and this nextstop reads up to {FORMAT}. Upgrade it.")
+    return Record(**fields)

@@ -1,0 +1,60 @@
+"""The settings of a run, apart from its model. Each field is a flag of `fit` and a keyword of `nextstop.fit`."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+from pydantic import Field, ValidationError
+
+from datamodules.errors import UsageError, unknown
+from datamodules.options import DataOptions, Options, SplitName
+
+MOST_RECOMMENDATIONS = 10_000
+
+Parsed = TypeVar("Parsed", bound=Options)
+
+
+class Protocol(Options):
+    """How a model is validated."""
+
+    split: SplitName | None = None
+    """What is held out. Default: time for a log with dates, folds for Booking.com trips, else last."""
+    folds: int = Field(5, ge=2, le=100)
+    """How many folds the split `folds` makes."""
+    metric: str | None = None
+    """What choices are made by: ndcg@K, hr@K or mrr@K. Default: ndcg@10, or a contest's own."""
+    repeats: Literal["auto", "allow", "exclude"] = "auto"
+    """Whether to recommend items of the history. auto: if at least 2% of the training events are repeats."""
+    seed: int = Field(0, ge=0, lt=2**31)
+    """One seed gives one result."""
+
+
+class Resources(Options):
+    """What a fit may use."""
+
+    devices: int | None = Field(None, ge=1, le=256)
+    """Train networks on this many GPUs through DDP, or CPU processes if there is none. Default: every GPU."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """CPU threads in all. Default: every core."""
+    time_limit: float | None = Field(None, gt=0)
+    """Minutes for the whole fit. The best finished model is saved."""
+    wandb: Literal["offline", "online"] | None = None
+    """Track in Weights & Biases. Without this, nothing leaves the machine."""
+
+
+class Settings(Protocol, Resources, DataOptions):
+    def part(self, group: type[Parsed]) -> Parsed:
+        return group(**{name: getattr(self, name) for name in group.model_fields})
+
+
+def parse_flags(group: type[Parsed], *layers: Mapping[str, Any]) -> Parsed:
+    """Later layers win, and None means not given."""
+    given = {name: value for layer in layers for name, value in layer.items() if value is not None}
+    for name in given.keys() - group.model_fields.keys():
+        raise unknown("setting", str(name), group.model_fields)
+    if isinstance(given.get("where"), str):
+        given["where"] = [given["where"]]
+    try:
+        return group(**given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise UsageError(f"--{str(fault['loc'][0]).replace('_', '-')} {fault['input']}: {fault['msg']}.") from None

@@ -1,0 +1,101 @@
+"""The arithmetic of blends: summing ranked lists, calibrating scores and learning weights."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from datamodules.kernels import in_threads, kernel
+from zoo.topk import NO_ITEM, Ranking
+
+Calibration = list[list[float]]
+"""Rising scores, and the probability of each."""
+KNOTS, MOST_QUERIES = 64, 20_000
+
+
+def weighted_sum(rankings: Sequence[Ranking], weights: Sequence[float] | np.ndarray) -> Ranking:
+    """Every listed item once, in no order. An item outside a list gets nothing from that list."""
+    items = np.hstack([ranking.items for ranking in rankings])
+    scores = np.hstack([_finite(part) * np.float32(weight) for part, weight in zip(rankings, weights, strict=True)])
+    size = int(items.max(initial=0)) + 1
+    in_threads(lambda start, stop: _merge(items[start:stop], scores[start:stop], size), len(items))
+    return Ranking(items, scores)
+
+
+def look_up(lists: Ranking, candidates: np.ndarray) -> np.ndarray:
+    """Each candidate's score in its query's list, or 0."""
+    size = int(max(lists.items.max(initial=0), candidates.max(initial=0))) + 2
+    return _look_up(lists.items, _finite(lists), np.ascontiguousarray(candidates, np.int32), size)
+
+
+def correlation(first: Ranking, second: Ranking) -> float:
+    """Pearson's, over the items that either model lists."""
+    pair = [Ranking(part.items[:MOST_QUERIES], part.scores[:MOST_QUERIES]) for part in (first, second)]
+    union = weighted_sum(pair, [1, 1]).items
+    scores = np.stack([look_up(part, union)[union != NO_ITEM] for part in pair])
+    return float(np.corrcoef(scores)[0, 1]) if scores.std(axis=1).all() else 0.0
+
+
+def calibration_of(ranking: Ranking, targets: np.ndarray) -> Calibration:
+    """Isotonic regression of hits on scores. It is read between its knots, so that it keeps a list's order."""
+    from scipy.optimize import isotonic_regression
+
+    items, scores = ranking.items[:MOST_QUERIES], ranking.scores[:MOST_QUERIES]
+    listed = items != NO_ITEM
+    hits, scores = (items == targets[:MOST_QUERIES, None])[listed], scores[listed].astype(float)
+    edges = np.unique(np.quantile(scores, 1 - np.geomspace(1, min(1, 20 / len(scores)), KNOTS), method="lower"))
+    bins = np.searchsorted(edges, scores, side="right") - 1
+    sizes = np.bincount(bins)
+    fit = isotonic_regression(np.bincount(bins, hits) / sizes, weights=sizes)
+    centres = np.add.reduceat(np.bincount(bins, scores), fit.blocks[:-1]) / fit.weights
+    spread = np.ptp(scores) or 1.0
+    knots = [scores.min() - 1e-3 * spread, *centres, scores.max() + spread]
+    chances = [0.0, *(fit.x[fit.blocks[:-1]] + 1e-7), min(1.0, 2 * fit.x[-1]) + 2e-7]
+    return [list(map(float, knots)), list(map(float, chances))]
+
+
+def calibrated(ranking: Ranking, calibration: Calibration | None) -> Ranking:
+    if calibration is None:
+        return ranking
+    return Ranking(ranking.items, np.interp(ranking.scores, *calibration).astype(np.float32))
+
+
+def learn_weights(rankings: Sequence[Ranking], targets: np.ndarray, evenness: float) -> np.ndarray:
+    """The mixture under which the targets are likeliest (by EM), drawn towards equal weights."""
+    chances = np.hstack([look_up(ranking, targets[:, None]) for ranking in rankings]).astype(float)
+    chances = chances[chances.any(axis=1)]
+    chances += 1e-3 * chances.mean(axis=1, keepdims=True)  # a target just outside one list is not impossible
+    weights = equal = np.full(len(rankings), 1 / len(rankings))
+    for _ in range(300 if len(chances) else 0):
+        weights = weights * (chances / (chances @ weights)[:, None]).mean(axis=0)
+    return evenness * equal + (1 - evenness) * weights
+
+
+def _finite(ranking: Ranking) -> np.ndarray:
+    return np.where(ranking.items == NO_ITEM, np.float32(0), ranking.scores)
+
+
+@kernel
+def _merge(items: np.ndarray, scores: np.ndarray, size: int) -> None:
+    first_column = np.zeros(size, np.int32)
+    for query in range(len(items)):
+        for column, item in enumerate(items[query]):
+            if item != NO_ITEM:
+                first = first_column[item]
+                if first < column and items[query, first] == item:
+                    scores[query, first] += scores[query, column]
+                    items[query, column] = NO_ITEM
+                else:
+                    first_column[item] = column
+
+
+@kernel
+def _look_up(items: np.ndarray, scores: np.ndarray, candidates: np.ndarray, size: int) -> np.ndarray:
+    found, row = np.empty(candidates.shape, np.float32), np.zeros(size, np.float32)
+    for query in range(len(items)):
+        for column, item in enumerate(items[query]):
+            row[item] = scores[query, column]  # NO_ITEM lands in the spare last place
+        for column, item in enumerate(candidates[query]):
+            found[query, column] = row[item]
+        for item in items[query]:
+            row[item] = 0
+    return found

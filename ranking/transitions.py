@@ -1,0 +1,74 @@
+"""Recency-weighted counts of what follows what."""
+
+from functools import cached_property
+
+import numpy as np
+
+from datamodules.events import Events, Queries
+from datamodules.kernels import in_threads, kernel
+from ranking.config import TransitionsConfig
+from ranking.neighbours import Neighbours, add_row, keep_strongest
+from ranking.occurrences import Occurrences
+from zoo.contract import Context, Model
+from zoo.topk import Catalogue, Ranking
+from zoo.vectors import ages
+
+QUERIES_PER_PIECE = 256
+
+
+class Transitions(Model[TransitionsConfig]):
+    learned = Neighbours._fields
+
+    def _fit(self, events: Events, context: Context) -> None:
+        config, counts = self.config, events.counts
+        forward = np.arange(1, config.window + 1) ** -config.gap_power
+        by_gap = np.concatenate([forward[::-1] * config.backward, [0], forward]).astype(np.float32)
+        before = np.minimum(events.positions, config.window if config.backward else 0)
+        after = np.minimum(ages(events), config.window)
+        reach = np.bincount(events.items, before + after, events.n_items).astype(np.int64)
+        table = Neighbours.with_room(reach.clip(max=config.neighbours))
+        factors = (counts.clip(min=1) ** -config.source_power).astype(np.float32)
+        shared = (Occurrences.of(events), before, after, by_gap, factors, table)
+        in_threads(lambda start, stop: _count(start, stop, *shared), events.n_items, 1024)
+        vars(self).update(table._asdict())
+
+    @cached_property
+    def neighbours(self) -> Neighbours:
+        return Neighbours(*(getattr(self, name) for name in Neighbours._fields))
+
+    def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
+        def rank(start: int, stop: int) -> Ranking:
+            history = queries.history.take(slice(start, stop))
+            return catalogue.best(history, *self.neighbours.reach(*self._weighted(history)), k)
+
+        return Ranking.join(in_threads(rank, len(queries), most=QUERIES_PER_PIECE))
+
+    def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
+        return self.neighbours.sums(*self._weighted(queries.history), candidates)
+
+    def _weighted(self, history: Events) -> tuple[Events, np.ndarray]:
+        history = history.newest(self.config.history)
+        return history, (ages(history) + 1.0) ** -self.config.recency_power
+
+
+@kernel
+def _count(
+    start: int,
+    stop: int,
+    index: Occurrences,
+    before: np.ndarray,
+    after: np.ndarray,
+    by_gap: np.ndarray,
+    factors: np.ndarray,
+    table: Neighbours,
+) -> None:
+    totals, touched = np.zeros(len(factors), np.float32), np.empty(len(factors) + 1, np.int32)
+    middle = len(by_gap) // 2
+    for item in range(start, stop):
+        size = 0
+        for event in index.rows[index.starts[item] : index.starts[item + 1]]:
+            near = index.items[event - before[event] : event + after[event] + 1]
+            size = add_row(near, by_gap[middle - before[event] :], factors[item], totals, touched, size)
+        found = touched[:size]
+        keep_strongest(found, totals[found], table, item)
+        totals[found] = 0

@@ -1,0 +1,76 @@
+"""The LightningModule that every sequence network builds on."""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import torch
+from pytorch_lightning import Callback, LightningModule
+from torch import Tensor
+
+from datamodules.batches import Batch
+from datamodules.encoder import SEQUENCE, Shape
+from datamodules.sequences import Step
+from zoo.networks.callbacks import Averaging
+from zoo.networks.config import NetworkConfig
+from zoo.networks.embeddings import ItemVectors, RowTable, table
+from zoo.networks.heads import MultiStageHead, SoftmaxHead
+from zoo.networks.optimiser import RowAdamW, rate_factor
+
+Config = TypeVar("Config", bound=NetworkConfig)
+
+
+class Network(LightningModule, ABC, Generic[Config]):
+    """Holds the item vectors, the head and the training. A subclass adds its layers and `encode`."""
+
+    def __init__(self, config: Config, shape: Shape, session_width: int | None = None) -> None:
+        """`session_width` is the size of what `encode` gives to an untied head, if not `config.width`."""
+        super().__init__()
+        self.config, self.shape = config, shape
+        self.features = [feature for feature in shape.features if feature.name != SEQUENCE]
+        self.items = ItemVectors(shape, config.width, config.content_scale)
+        width = session_width or config.width
+        outputs = self.items if config.tied else ItemVectors(shape, width, config.content_scale)
+        self.head: SoftmaxHead | MultiStageHead = SoftmaxHead(shape, outputs, config.item_bias)
+        self.users = table(shape.features[-1].size, width) if config.user_embedding else None
+        self.averaging = Averaging(config.train.averaging)
+
+    @abstractmethod
+    def encode(self, batch: Batch) -> Tensor:
+        """A session vector for each of `batch.slots`."""
+
+    def forward(self, batch: Batch) -> Tensor:
+        sessions = self.encode(batch)
+        if not self.users:
+            return sessions
+        users = batch.features[SEQUENCE].flatten()[batch.slots]
+        vectors = self.users(users) * (users > 0)[:, None]
+        return sessions + torch.nn.functional.pad(vectors, (0, sessions.shape[1] - vectors.shape[1]))
+
+    def training_step(self, step: Step) -> Tensor:
+        return self.head.loss(self(step.batch), step) * step.weight
+
+    def setup(self, stage: str) -> None:
+        for module in self.modules():
+            if isinstance(module, RowTable):  # NCCL cannot reduce sparse gradients
+                module.sparse = self.shape.sampled and self.trainer.world_size == 1
+            if isinstance(module, ItemVectors) and stage == "fit" and self.shape.content_width:
+                module.set_content(self.trainer.datamodule.content())  # type: ignore[attr-defined]
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [self.averaging]
+
+    def configure_optimizers(self) -> Any:
+        train = self.config.train
+        by_row = {module.weight for module in self.modules() if isinstance(module, RowTable) and self.shape.sampled}
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        groups = [
+            {"params": [weight for weight in weights if weight in by_row], "by_row": True},
+            {"params": [weight for weight in weights if weight not in by_row and weight.ndim > 1]},
+            {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+        ]
+        optimiser = RowAdamW(groups, train.learning_rate, train.weight_decay)
+        schedule = train.schedule if train.epochs else "constant"
+        factor = partial(rate_factor, schedule, total=self.trainer.estimated_stepping_batches)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: factor(step))
+        return [optimiser], [{"scheduler": scheduler, "interval": "step"}]

@@ -1,0 +1,106 @@
+"""Weight averaging and early stopping. Both keep their state in checkpoints, so a resumed fit ends the same."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+UPDATES_PER_EPOCH = 32
+SMALLEST_GAIN = 0.002
+FEWEST_STEPS_OF_PATIENCE = 150
+
+
+def _state(module: LightningModule) -> list[Tensor]:
+    """All that training changes: weights and batch norms' statistics."""
+    statistics = [buffer for name, buffer in module.named_buffers() if "running_" in name]
+    return [weight.data for weight in module.parameters() if weight.requires_grad] + statistics
+
+
+def _assign(module: LightningModule, values: list[Tensor]) -> None:
+    for tensor, value in zip(_state(module), values, strict=True):
+        tensor.copy_(value)
+
+
+class Averaging(Callback):
+    """A running mean of the weights. It gains what a falling rate would, at whatever epoch training stops."""
+
+    def __init__(self, age: float) -> None:
+        self.age = age
+        self.mean: list[Tensor] = []
+        self.updates = 0
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.mean = [tensor.to(module.device) for tensor in self.mean]
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        if not self.age or trainer.global_step % max(1, trainer.num_training_batches // UPDATES_PER_EPOCH):
+            return
+        self.mean = self.mean or [tensor.clone() for tensor in _state(module)]
+        speed = 1 / self.age - 1
+        torch._foreach_lerp_(self.mean, _state(module), speed / (self.updates + speed))
+        self.updates += 1
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self.mean:
+            _assign(module, self.mean)
+
+    @contextmanager
+    def applied(self, module: LightningModule) -> Iterator[None]:
+        live = [tensor.clone() for tensor in _state(module)]
+        _assign(module, self.mean or live)
+        yield
+        _assign(module, live)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mean": self.mean, "updates": self.updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.mean, self.updates = state["mean"], state["updates"]
+
+
+class Checks(Callback):
+    """Scores held-out queries after each epoch. With a patience, it stops training and remembers the best epoch."""
+
+    def __init__(self, score: Callable[[Trainer], float], averaging: Averaging, patience: int | None) -> None:
+        self.score, self.averaging, self.patience = score, averaging, patience
+        self.scores: list[float] = []
+        self.best: list[Tensor] = []
+
+    @property
+    def best_epoch(self) -> int:
+        """From 1. Of equal scores the latest counts."""
+        return len(self.scores) - self.scores[::-1].index(max(self.scores))
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        with self.averaging.applied(module):
+            for name, buffer in module.named_buffers():
+                if "running_" in name:  # each device has its own, and the first's are the ones saved
+                    buffer.copy_(trainer.strategy.broadcast(buffer.cpu()))
+            self.scores.append(self.score(trainer))
+            if self.patience and self.best_epoch == len(self.scores):
+                self.best = [tensor.clone() for tensor in _state(module)]
+        module.log("score", self.scores[-1], rank_zero_only=True)
+        trainer.should_stop |= self._exhausted(trainer)
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        trainer.should_stop |= self._exhausted(trainer)  # resumed from the very last epoch
+
+    def restore_best(self, module: LightningModule) -> None:
+        if self.best:
+            _assign(module, self.best)
+
+    def _exhausted(self, trainer: Trainer) -> bool:
+        if not self.patience:
+            return False
+        done = len(self.scores)
+        wait = max(self.patience, done // 5, min(10, int(FEWEST_STEPS_OF_PATIENCE // trainer.num_training_batches)))
+        return done > wait and max(self.scores[-wait:]) <= max(self.scores[:-wait]) * (1 + SMALLEST_GAIN)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scores": self.scores, "best": self.best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.scores, self.best = state["scores"], state["best"]

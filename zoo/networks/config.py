@@ -1,0 +1,98 @@
+"""The options of the sequence networks. No torch here."""
+
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from datamodules.input_options import InputOptions
+from datamodules.options import TIME, Column, Options
+from zoo.config import ModelConfig
+
+
+class Training(Options):
+    epochs: int | None = Field(None, ge=1)
+    """Null: stop early on an inner fold, then refit for as many epochs as did best."""
+    max_epochs: int = Field(200, ge=1)
+    """Where early stopping gives up."""
+    patience: int = Field(3, ge=1)
+    """Epochs without a gain before stopping; a fifth of the epochs so far, if that is more."""
+    learning_rate: float = Field(4e-3, gt=0)
+    weight_decay: float = Field(0.1, ge=0)
+    schedule: Literal["constant", "linear", "one_cycle", "steps"] = "constant"
+    """How the rate falls over a set number of epochs. Early stopping has no end in view, so keeps it constant."""
+    averaging: float = Field(0.2, ge=0, le=0.5)
+    """The model is a running mean of its weights, whose mean age is this share of the training. 0 turns it off."""
+
+
+class NetworkConfig(ModelConfig, InputOptions):
+    model = "zoo.networks.model:NetworkModel"
+    distributed = True
+    network: ClassVar[str | type]
+    """The LightningModule, or its place as `module:Class`."""
+
+    width: int = Field(64, ge=2, le=4096)
+    """The size of an item's vector."""
+    dropout: float = Field(0.2, ge=0, lt=1)
+    tied: bool = True
+    """Score items with the table that embeds them, rather than with an output layer of its own."""
+    item_bias: bool = True
+    """Add a learned number for each item to its score."""
+    content_scale: float | None = Field(None, gt=0)
+    """Start item vectors from their content times this. Null: add a learned projection of the content instead."""
+    train: Training = Field(default_factory=Training)
+
+    @property
+    def needs_checks(self) -> bool:
+        return self.train.epochs is None
+
+    def columns(self) -> dict[str, Column]:
+        return {name: column for name, column in self.features.items() if column and (column.known or name != TIME)}
+
+    def with_epochs(self, epochs: int) -> Self:
+        return self.model_copy(update={"train": self.train.model_copy(update={"epochs": epochs})})
+
+
+class TransformerConfig(NetworkConfig):
+    layers: int = Field(2, ge=1, le=64)
+    heads: int = Field(2, ge=1)
+    expansion: int = Field(4, ge=1, le=16)
+    """The feed-forward layer's size, in widths."""
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads or self.width % 2:
+            raise ValueError(f"width ({self.width}) must be even and a multiple of heads ({self.heads})")
+        return self
+
+
+class SasRecConfig(TransformerConfig):
+    network = "zoo.networks.sasrec:SasRec"
+    kind: str = "sasrec"
+    objective: Literal["causal"] = "causal"
+
+
+class XLNetConfig(TransformerConfig):
+    network = "zoo.networks.xlnet:XLNetSmf"
+    kind: str = "xlnet_smf"
+    block_dropout: float = Field(0.1, ge=0, lt=1)
+    """Dropout inside XLNet's blocks. `dropout` acts on the event vectors."""
+
+
+class LagConfig(NetworkConfig):
+    objective: Literal["causal"] = "causal"
+    lags: int = Field(5, ge=1, le=256)
+    """How many of the latest events are fed in."""
+    hidden: int = Field(256, ge=2, le=16384)
+    """The size of the dense layers."""
+
+
+class MlpConfig(LagConfig):
+    network = "zoo.networks.mlp:MlpSmf"
+    kind: str = "mlp_smf"
+
+
+class GruConfig(LagConfig):
+    network = "zoo.networks.gru:GruMsSmf"
+    kind: str = "gru_ms_smf"
+    shortlist: int = Field(50, ge=0, le=1000)
+    """How many of stage one's best items the two further heads re-rank. 0 leaves stage one alone."""

@@ -1,0 +1,62 @@
+"""GRU-MS-SMF: a GRU over the latest stops, under a multi-stage head."""
+
+import torch
+from torch import Tensor, nn
+
+from datamodules.batches import Batch
+from datamodules.encoder import Shape
+from zoo.networks.base import Network
+from zoo.networks.config import GruConfig
+from zoo.networks.embeddings import BatchNorm, FeatureVectors
+from zoo.networks.heads import MultiStageHead, SoftmaxHead
+
+
+def block(inputs: int, outputs: int, dropout: float) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, outputs, bias=False), BatchNorm(outputs), nn.ReLU(), nn.Dropout(dropout))
+
+
+class Gru(nn.Module):
+    """torch's GRU, unrolled so that an event's input gates are worked out once, not once for each lag that it is."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.from_input, self.from_state = nn.Linear(width, 3 * width), nn.Linear(width, 3 * width)
+        nn.init.orthogonal_(self.from_state.weight)
+
+    def forward(self, inputs: Tensor, steps: Tensor) -> Tensor:
+        """The last state of each row of `steps`, which lists rows of `inputs`, oldest first."""
+        width, gates = inputs.shape[1], self.from_input(inputs)
+        state, recurrent = gates.new_zeros(len(steps), width), self.from_state.bias.to(gates.dtype)
+        for index, rows in enumerate(steps.T):
+            recurrent = self.from_state(state) if index else recurrent
+            given_gates, given_new = gates.index_select(0, rows).split([2 * width, width], dim=-1)
+            state_gates, state_new = recurrent.split([2 * width, width], dim=-1)
+            reset, keep = torch.sigmoid(given_gates + state_gates).chunk(2, dim=-1)
+            state = torch.lerp(torch.tanh(torch.addcmul(given_new, reset, state_new)), state, keep)
+        return state
+
+
+class GruMsSmf(Network[GruConfig]):
+    def __init__(self, config: GruConfig, shape: Shape) -> None:
+        super().__init__(config, shape, None if config.tied else config.hidden)
+        self.entry = nn.Dropout(config.dropout)
+        self.gru = Gru(config.width)
+        self.side = FeatureVectors(self.features, self.items)
+        self.first = block(config.width + self.side.total_width, config.hidden, config.dropout)
+        self.second = block(config.hidden, config.hidden, config.dropout)
+        self.exit = nn.Linear(config.hidden, config.width) if config.tied else nn.Identity()
+        if config.shortlist and isinstance(self.head, SoftmaxHead):
+            self.head = MultiStageHead(self.head, self.items, config.shortlist)
+            self.branch = nn.Sequential(
+                block(config.hidden, config.hidden, config.dropout), nn.Linear(config.hidden, config.width)
+            )
+            self.shortcut = nn.Linear(config.hidden, config.width)
+
+    def encode(self, batch: Batch) -> Tensor:
+        lags, exists = batch.lags(self.config.lags)
+        tokens = nn.functional.pad(batch.tokens.flatten(), (0, 1), value=self.shape.blank)
+        state = self.gru(self.entry(self.items(tokens)), lags.masked_fill(~exists, len(tokens) - 1).flip(1))
+        first = self.first(torch.cat([state, *self.side(batch.features, batch.slots)], dim=1))
+        second = self.second(first)
+        further = [self.branch(first), self.shortcut(second)] if self.config.shortlist else []
+        return torch.cat([self.exit(second), *further], dim=1)

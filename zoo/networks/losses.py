@@ -1,0 +1,86 @@
+"""Softmax cross-entropy that never holds a targets x catalogue matrix."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CELLS_ON_CPU, CELLS_ON_GPU = 2**22, 2**27
+FEWEST_ROWS = 128
+
+Observer = Callable[[Tensor], None]
+
+
+def softmax_loss(
+    sessions: Tensor,
+    vectors: Tensor,
+    biases: Tensor | None,
+    target_logits: Tensor,
+    columns: Tensor,
+    observe: Observer | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The summed loss, and each target's probability (detached).
+
+    The logits are `sessions @ vectors.T + biases`, with `target_logits` written into each row at `columns`.
+    `observe` is shown each chunk of probabilities.
+    """
+    return _SoftmaxLoss.apply(sessions, vectors, biases, target_logits, columns, observe)
+
+
+class _SoftmaxLoss(torch.autograd.Function):
+    """Forms the gradients chunk by chunk during the forward pass, while the probabilities are in the cache."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        sessions: Tensor,
+        vectors: Tensor,
+        biases: Tensor | None,
+        target_logits: Tensor,
+        columns: Tensor,
+        observe: Observer | None,
+    ) -> tuple[Tensor, Tensor]:
+        device = sessions.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else vectors.dtype
+        session_grads, vector_grads = torch.empty_like(sessions), vectors.new_zeros(vectors.shape[::-1])
+        bias_grads = None if biases is None else torch.zeros_like(biases)
+        chances = vectors.new_empty(len(sessions))
+        size = max(FEWEST_ROWS, (CELLS_ON_CPU if device == "cpu" else CELLS_ON_GPU) // len(vectors))
+        with torch.autocast(device, enabled=False):
+            sessions, vectors, target_logits = sessions.to(dtype), vectors.to(dtype), target_logits.to(dtype)
+            biases = None if biases is None else biases.to(dtype)
+            for start in range(0, len(sessions), size):
+                rows = slice(start, start + size)
+                own = columns[rows, None]
+                logits = torch.nn.functional.linear(sessions[rows], vectors, biases)
+                logits.scatter_(1, own, target_logits[rows, None])
+                probabilities = torch.softmax(logits, dim=1, out=logits)
+                chances[rows] = probabilities.gather(1, own)[:, 0]
+                if observe:
+                    observe(probabilities)
+                probabilities.scatter_(1, own, 0)
+                session_grads[rows] = probabilities @ vectors
+                vector_grads += sessions[rows].T @ probabilities
+                if bias_grads is not None:
+                    bias_grads += (probabilities.new_ones(1, len(own)) @ probabilities)[0]
+        ctx.save_for_backward(session_grads, vector_grads.T, bias_grads, chances - 1)
+        ctx.mark_non_differentiable(chances)
+        return -chances.clamp_min(1e-37).log().sum(), chances
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None
+
+
+def top_columns(scores: Tensor, k: int, block: int = 16) -> Tensor:
+    """`scores.topk(k).indices`, in no order. The best k lie in the k blocks with the best maxima, which is quicker."""
+    n_blocks = scores.shape[1] // block
+    if n_blocks <= 2 * k:
+        return scores.topk(k, sorted=False).indices
+    maxima = scores[:, : n_blocks * block].unflatten(1, (block, n_blocks)).amax(dim=1)
+    blocks = maxima.topk(k, sorted=False).indices
+    inside = (blocks[:, :, None] + n_blocks * torch.arange(block, device=scores.device)).flatten(1)
+    rest = torch.arange(n_blocks * block, scores.shape[1], device=scores.device).expand(len(scores), -1)
+    columns = torch.cat([inside, rest], dim=1)
+    return columns.gather(1, scores.gather(1, columns).topk(k, sorted=False).indices)

@@ -1,0 +1,143 @@
+"""A sequence network under the model contract."""
+
+import pkgutil
+from collections.abc import Iterator
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.utilities import move_data_to_device
+from safetensors.numpy import load_file
+from safetensors.torch import load_model
+from torch import Tensor
+
+from datamodules.batches import query_batches
+from datamodules.encoder import Encoder, Shape
+from datamodules.events import Events, HeldOut, Queries, save_arrays
+from datamodules.sequences import SequenceDataModule
+from datamodules.splits import sample
+from zoo.contract import Context, Model
+from zoo.metrics import Metric, ranks_of
+from zoo.networks.base import Network
+from zoo.networks.callbacks import Checks
+from zoo.networks.config import NetworkConfig
+from zoo.networks.losses import CELLS_ON_CPU, CELLS_ON_GPU
+from zoo.topk import Catalogue, Ranking
+
+MOST_CHECKS = 20_000
+
+
+def build_network(config: NetworkConfig, shape: Shape) -> Network:
+    place = type(config).network
+    return (pkgutil.resolve_name(place) if isinstance(place, str) else place)(config, shape)
+
+
+class NetworkModel(Model[NetworkConfig]):
+    probabilistic = True
+
+    encoder: Encoder
+    network: Network
+    _table: Tensor | None = None
+
+    def _fit(self, events: Events, context: Context) -> None:
+        data = SequenceDataModule(events, self.config, context.seed)
+        torch.manual_seed(context.seed)
+        self.encoder, self.network = data.encoder, build_network(self.config, data.shape)
+        self.catalogue = self.catalogue.only(self.encoder.tokens[:-1] < data.shape.n_classes)
+        train, checks = self.config.train, None
+        if context.checks is not None:
+            score = partial(self._check, sample(context.checks, MOST_CHECKS, context.seed), context.metric)
+            checks = Checks(score, self.network.averaging, None if train.epochs else train.patience)
+        trainer = context.trainer(max_epochs=train.epochs or train.max_epochs, callbacks=[checks] if checks else [])
+        trainer.fit(self.network, data, ckpt_path=context.checkpoint, weights_only=True)
+        if checks:
+            checks.restore_best(self.network)
+        # A fresh module lets go of the trainer, and with it the optimiser's state and the training data.
+        weights = self.network.state_dict()
+        self.network = build_network(self.config, data.shape)
+        self.network.load_state_dict(weights)
+        self._prepare_to_score()
+        self.facts["epochs"] = train.epochs or (checks.best_epoch if checks and checks.scores else 1)
+        self.facts["loss"] = "sampled" if data.shape.sampled else "exact"
+        self.facts["features"] = [feature.name.strip("<>") for feature in data.shape.features]
+
+    def settled(self) -> NetworkConfig:
+        return self.config.with_epochs(self.facts["epochs"])
+
+    def needs(self) -> set[str]:
+        return self.encoder.needs()
+
+    def prefers(self) -> set[str]:
+        return {"sequence"} if self.config.user_embedding else set()
+
+    @cached_property
+    def item_vectors(self) -> np.ndarray:
+        """A unit row for each item code, or zeros."""
+        vectors = np.zeros((len(self.catalogue.counts), self.config.width), np.float32)
+        own = self.network.items(slice(self.encoder.shape.n_classes)).detach()
+        vectors[self.encoder.classes] = torch.nn.functional.normalize(own).cpu().numpy()
+        return vectors
+
+    def save(self, folder: Path) -> None:
+        save_arrays(self.encoder.arrays, folder / "encoder.safetensors")
+        (folder / "shape.json").write_text(self.encoder.shape.model_dump_json())
+        weights = self.network.state_dict()  # a tied table stands there under each of its names
+        names = [name for name, _ in (*self.network.named_parameters(), *self.network.named_buffers())]
+        save_arrays(
+            {name: weights[name].cpu().numpy() for name in names if name in weights}, folder / "weights.safetensors"
+        )
+
+    def load(self, folder: Path) -> None:
+        shape = Shape.model_validate_json((folder / "shape.json").read_text())
+        self.encoder = Encoder(self.config, shape, load_file(folder / "encoder.safetensors"))
+        self.network = build_network(self.config, shape)
+        load_model(self.network, folder / "weights.safetensors")
+        self._prepare_to_score()
+
+    def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
+        ranking, classes = Ranking.empty(len(queries), k), self.encoder.classes
+        for rows, probabilities in self._probabilities(queries):
+            history, items = queries.history.take(rows), classes
+            if probabilities.device.type != "cpu":  # only the contenders leave the device
+                depth = min(2 * k + int(history.lengths.max()), len(classes))
+                offered = torch.from_numpy(catalogue.offered[classes]).to(probabilities.device)
+                probabilities, columns = probabilities.masked_fill_(~offered, -1).topk(depth)
+                items = classes[columns.cpu().numpy()]
+            ranking.items[rows], ranking.scores[rows] = catalogue.best(history, items, probabilities.cpu().numpy(), k)
+        return ranking
+
+    def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
+        tokens, n_classes = self.encoder.tokens[candidates], self.encoder.shape.n_classes
+        scores = np.empty(candidates.shape, np.float32)
+        for rows, probabilities in self._probabilities(queries):
+            columns = torch.from_numpy(tokens[rows].clip(max=n_classes - 1)).to(probabilities.device, torch.long)
+            scores[rows] = probabilities.gather(1, columns).cpu().numpy()
+        return np.where(tokens < n_classes, scores, 0)
+
+    @torch.no_grad()
+    def _probabilities(self, queries: Queries) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Some queries at a time, each with a probability for every item. Always fp32: bf16 scores would tie."""
+        head, device = self.network.head, self.network.device
+        table = head.table() if self._table is None else self._table
+        size = max(64, (CELLS_ON_CPU if device.type == "cpu" else CELLS_ON_GPU) // len(table))
+        for rows, batch in query_batches(self.encoder, queries):
+            sessions = self.network(move_data_to_device(batch, device))
+            for start in range(0, len(rows), size):
+                yield rows[start : start + size], head.probabilities(sessions[start : start + size], table)
+
+    def _check(self, checks: HeldOut, metric: Metric, trainer: Trainer) -> float:
+        """Each device ranks its own queries, without padding. Counts of each rank add up exactly."""
+        own = checks.take(slice(trainer.global_rank, None, trainer.world_size))
+        self.network.eval()
+        ranks = ranks_of(self.top_k(own.queries, metric.k).items, own.targets)
+        self.network.train()
+        counts = np.bincount(np.minimum(ranks, metric.k + 1).astype(int) - 1, minlength=metric.k + 1)
+        total = trainer.strategy.reduce(torch.from_numpy(counts).to(self.network.device), reduce_op="sum")
+        return float(total.cpu().numpy() @ metric.gains(np.arange(1.0, metric.k + 2))) / len(checks)
+
+    @torch.no_grad()
+    def _prepare_to_score(self) -> None:
+        self.network.eval().to("cuda" if torch.cuda.is_available() else "cpu")
+        self._table = self.network.head.table()

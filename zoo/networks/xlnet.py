@@ -1,0 +1,47 @@
+"""XLNet-SMF: Hugging Face's XLNet over event vectors, under a session-based matrix factorisation head."""
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from datamodules.batches import Batch
+from datamodules.encoder import Shape
+from zoo.networks.base import Network
+from zoo.networks.config import XLNetConfig
+from zoo.networks.embeddings import FeatureVectors
+
+UNUSED = ("word_embedding.weight", "mask_emb", "r_s_bias", "seg_embed")
+
+
+class XLNetSmf(Network[XLNetConfig]):
+    def __init__(self, config: XLNetConfig, shape: Shape) -> None:
+        super().__init__(config, shape)
+        width = config.width
+        self.side = FeatureVectors(self.features, self.items)
+        self.join = nn.Linear(self.side.total_width, width, bias=False) if self.features else None
+        self.entry = nn.Sequential(nn.LayerNorm(width), nn.Dropout(config.dropout))
+        sizes = {
+            "d_model": width,
+            "n_layer": config.layers,
+            "n_head": config.heads,
+            "d_inner": width * config.expansion,
+        }
+        no_words = {"vocab_size": 1, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+        self.xlnet = transformers.XLNetModel(
+            transformers.XLNetConfig(**sizes, **no_words, dropout=config.block_dropout)
+        )
+        self.xlnet.dropout = nn.Identity()  # it would also drop the position codes, row by row, at great cost
+        for name, weight in self.xlnet.named_parameters():
+            weight.requires_grad = not name.endswith(UNUSED)  # DDP refuses weights that get no gradient
+        self.exit = nn.Linear(width, width)
+        nn.init.eye_(self.exit.weight)
+        nn.init.zeros_(self.exit.bias)
+
+    def encode(self, batch: Batch) -> Tensor:
+        states = self.items(batch.tokens)
+        if self.join:
+            states = states + self.join(torch.cat(self.side(batch.features), dim=1)).view(states.shape)
+        # One mask holds padding, packing and causality: XLNet's own causal mode fails on padded batches.
+        unseen = ~batch.visible(causal=self.config.objective == "causal")
+        output = self.xlnet(inputs_embeds=self.entry(states), perm_mask=unseen.float(), use_mems=False)
+        return self.exit(output.last_hidden_state.flatten(0, 1).index_select(0, batch.slots))
