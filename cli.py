@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from datamodules.errors import UsageError
 from datamodules.options import DataOptions, Options
 from nextstop import __version__, display
-from nextstop.machine import is_out_of_memory, keep_freed_memory
+from nextstop.machine import is_out_of_memory, tune_process, using_threads
 from nextstop.settings import Protocol, Resources
 
 Arguments = argparse.Namespace
@@ -89,6 +89,46 @@ def blend(arguments: Arguments) -> None:
     _show(blending.blend(arguments.runs, **_given(arguments, "out", "weights", "overwrite")))
 
 
+def sweep(arguments: Arguments) -> None:
+    """Search a spec's space with Optuna. The same command resumes the study."""
+    from nextstop.specs import load_spec
+
+    load_spec(arguments.model, arguments.overrides)
+
+    from nextstop import sweeping
+
+    names = ("trials", "out", "workers", "storage", "prune", "items", "overrides", "epochs")
+    given = _given(arguments, *names, DataOptions, Protocol, Resources)
+    print(display.sweep(sweeping.sweep(arguments.model, arguments.data, **given)))
+    print(f"Saved the winner as {arguments.out / 'best.yaml'}", file=sys.stderr)
+
+
+def report(arguments: Arguments) -> None:
+    """Write one HTML file on runs or sweeps, which opens offline."""
+    from nextstop.reports.page import report
+
+    report(arguments.runs, arguments.out)
+
+
+def serve(arguments: Arguments) -> None:
+    """Answer recommendations over HTTP."""
+    from nextstop.run import load
+
+    try:
+        from nextstop.server import serve
+    except ImportError:
+        raise UsageError('Serving needs the extra `serve`: pip install ".[serve]"') from None
+    with using_threads(arguments.threads):
+        serve(load(arguments.run), arguments.host, arguments.port)
+
+
+def export(arguments: Arguments) -> None:
+    """Write a run's item vectors as Parquet, for a vector index."""
+    from nextstop.run import load
+
+    load(arguments.run).item_vectors().to_parquet(arguments.out)
+
+
 def inspect(arguments: Arguments) -> None:
     """Show how a log is understood, and what matters for modelling it."""
     from datamodules.audit import audit
@@ -146,6 +186,28 @@ def build_parser() -> argparse.ArgumentParser:
     add("--out", type=Path, required=True, metavar="RUN", help="The new run folder.")
     add("--overwrite", action="store_true", help="Replace the run in --out.")
 
+    add = command(sweep, DataOptions, Protocol, Resources)
+    _add_training(add)
+    add("--trials", type=int, required=True, help="The study's total, earlier trials included.")
+    add("--out", type=Path, required=True, metavar="DIR", help="The study's folder.")
+    add("--workers", type=int, default=1, help="Processes that run trials side by side.")
+    add("--storage", metavar="URL", help="A PostgreSQL database for several machines. Default: NEXTSTOP_STORAGE.")
+    add("--no-pruning", dest="prune", action="store_false", help="Let every trial run to its end.")
+
+    add = command(report)
+    add("--runs", type=Path, nargs="+", required=True, metavar="RUN", help="Folders of runs or sweeps.")
+    add("--out", type=Path, required=True, metavar="FILE.html")
+
+    add = command(serve)
+    add("--run", type=Path, required=True, help="A run folder.")
+    add("--host", default="127.0.0.1", help="Default: this machine only. The server has no login.")
+    add("--port", type=int, default=8000, help="0 takes any free port.")
+    add("--threads", type=int, default=1, help="CPU threads. More pay off only for large batches.")
+
+    add = command(export)
+    add("--run", type=Path, required=True, help="A run folder.")
+    add("--out", type=Path, required=True, metavar="FILE.parquet")
+
     add = command(inspect, DataOptions)
     add("--items", type=Path, metavar="PATH", help="Attributes, text or vectors of the items.")
     return parser
@@ -153,8 +215,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    gc.set_threshold(100_000)  # importing torch makes a million objects, and no garbage
-    keep_freed_memory()
+    tune_process()
     try:
         parser = build_parser()
         arguments, rest = parser.parse_known_args(argv)

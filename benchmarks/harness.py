@@ -43,3 +43,10 @@ def timed(command: Sequence[object], environment: Mapping[str, str] = {}) -> Tim
     if status:
         raise SystemExit(f"Failed: {' '.join(map(str, command))}")
     return Timing(time.perf_counter() - started, usage.ru_maxrss / 2**20, output)
+
+
+def without_last_items(lines: Path, folder: Path) -> Path:
+    """A copy of a line-per-sequence file that lacks each line's last item, so that `fit` cannot see a target."""
+    path = folder / f"{lines.stem}-training.txt"
+    path.write_text("".join(" ".join(line.split()[:-1]) + "\n" for line in lines.read_text().splitlines()))
+    return path

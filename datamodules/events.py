@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
+from pydantic import Field
 from safetensors import safe_open
 from safetensors.numpy import load_file, save
 
@@ -26,7 +27,7 @@ class Schema(Options):
     layout: Literal["table", "booking", "kdd"] = "table"
     trips: bool = False
     """The sequences are journeys, which make sense backwards too."""
-    columns: dict[str, Column] = {}
+    columns: dict[str, Column] = Field(default_factory=dict)
     """The side columns. `time` is listed, as known, where queries carry the time of the coming event."""
 
 

@@ -26,7 +26,7 @@ class InputOptions(Options):
     """Events a step, over all devices together. Null: a 128th of the log, from 256 to 4,096."""
     loss: Literal["auto", "exact", "sampled"] = "auto"
     """Softmax over the catalogue, or over shared negatives. `auto` samples above four times `negatives` items."""
-    negatives: int = Field(2048, ge=1, le=2**20)
+    negatives: int = Field(4096, ge=1, le=2**20)
     """How many negatives a step of the sampled softmax shares."""
     rare: int | None = Field(0, ge=0)
     """Items seen at most this often share one id and are never recommended. Null: chosen for trips, else 0."""

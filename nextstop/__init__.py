@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from datamodules.errors import UsageError
     from nextstop.blending import blend
     from nextstop.fitting import fit
+    from nextstop.reports.page import report
     from nextstop.run import Run, load
+    from nextstop.sweeping import sweep
 
 __version__ = "0.1.0"
-__all__ = ["Run", "UsageError", "blend", "fit", "load"]
+__all__ = ["Run", "UsageError", "blend", "fit", "load", "report", "sweep"]
 
 _HOMES = {
     "Run": "nextstop.run",
@@ -23,6 +25,8 @@ _HOMES = {
     "blend": "nextstop.blending",
     "fit": "nextstop.fitting",
     "load": "nextstop.run",
+    "report": "nextstop.reports.page",
+    "sweep": "nextstop.sweeping",
 }
 
 

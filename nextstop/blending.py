@@ -85,7 +85,8 @@ def blend(
         changes = {"name": "blend", "model": model.key, "needs": sorted(model.needs()), "stages": {"blend": model.key}}
         settings = yaml.safe_load((first.path / "config.yaml").read_bytes())["run"]
         marks = load_file(first.path / "trained.safetensors")["marks"]
-        record = first.record.model_copy(update=changes | {"columns": config.columns()})
+        arrays = {name: form for run in opened for name, form in run.record.arrays.items()}
+        record = first.record.model_copy(update=changes | {"columns": config.columns(), "arrays": arrays})
         write_run(folder, record, dump_spec(config, settings), metrics, first.vocabulary, marks)
     return Run(Path(out))
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from safetensors.numpy import load_file
 
 from datamodules.errors import UsageError
@@ -51,6 +52,10 @@ class Job:
 
     def context(self, deadline: float = math.inf) -> "FitContext":
         return FitContext(self, self.rules.seed, deadline)
+
+    def lock(self, key: str) -> FileLock:
+        """A sweep's worker that wants a stage waits for another that is fitting it."""
+        return FileLock(self.folder / "scratch" / f"{key}.lock")
 
 
 @dataclass(frozen=True)
@@ -115,17 +120,19 @@ class FitContext:
         key = child._key_of(config.fingerprint(), events.fingerprint, *checks_count)
         stage = f"{self.stage}/{name}".lstrip("/")
         self.job.used.setdefault(key, stage)
-        if not self.job.store.fetch(key):
-            shown = checks if config.needs_checks or self.job.watches else None
-            child = replace(child, stage=stage, key=key, checks=shown)
+        shown = checks if config.needs_checks or self.job.watches else None
+        child = replace(child, stage=stage, key=key, checks=shown)
+        with self.job.lock(key):
+            if self.job.store.fetch(key):
+                return self.job.store.load(key)
             if config.distributed and self.job.team.size > 1:
                 self.job.team.run(child._work(config), events, shown, self.job.listener)
+                model = self.job.store.load(key)
             else:
                 model = child.fit_here(config, events)
                 self.job.store.save(model)
             shutil.rmtree(child.scratch, ignore_errors=True)
-        model = self.job.store.load(key)
-        return model
+            return model
 
     def fit_here(self, config: ModelConfig, events: Events) -> Model:
         started, model = time.time(), build(config)

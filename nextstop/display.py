@@ -45,6 +45,15 @@ def leaderboard(metrics: Mapping[str, Any]) -> str:
     return "\n".join([protocol(metrics), "", table(rows), "", *_findings(metrics)]).rstrip()
 
 
+def sweep(results: Mapping[str, Any]) -> str:
+    best, importances = results["best"], results["importances"]
+    rows = [
+        (key, value, f"{importances[key]:.2f}" if key in importances else "") for key, value in best["values"].items()
+    ]
+    heading = f"Trial {best['trial']} won, with {results['metric']} {best['inner_score']:.4f} on the inner fold."
+    return "\n\n".join([heading, table([("option", "value", "importance"), *rows]), leaderboard(results)])
+
+
 def _findings(metrics: Mapping[str, Any]) -> Iterator[str]:
     facts = metrics["facts"]
     for label, values in (("Blend weights", facts.get("weights")), ("Candidate recall", facts.get("recall"))):

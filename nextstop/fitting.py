@@ -3,8 +3,8 @@
 import math
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,14 @@ from nextstop.cluster import Cluster, launched_place
 from nextstop.context import FitContext, Job, Rules, better_finished, progress_of
 from nextstop.leaderboard import Leaderboard
 from nextstop.machine import using_threads
-from nextstop.monitor import Monitor, say
+from nextstop.monitor import Monitor
 from nextstop.plugins import load_plugins
 from nextstop.processes import Team
 from nextstop.record import Record, label_of, write_run
 from nextstop.run import Run
 from nextstop.settings import Settings, parse_flags
 from nextstop.specs import Overrides, Spec, dump_spec, load_spec
-from nextstop.tracking import Tracker, check_login
+from nextstop.tracking import Tracker, check_login, tracking
 from nextstop.trained import marks_of
 from ranking.blend import mean_of
 from zoo.contract import Model
@@ -73,7 +73,7 @@ def fit(
         folder = stack.enter_context(run_folder.writing(path, resume, overwrite))
         log = read_log(data, settings.part(DataOptions), spec.config.columns(), items=items)
         rules = rules_for(log.events, settings)
-        tracker = stack.enter_context(tracking(settings, path.name, folder))
+        tracker = stack.enter_context(tracking(settings.wandb, f"{path.name}-{time.strftime('%Y%m%d-%H%M%S')}", folder))
         monitor = Monitor(folder / "logs", tracker, quiet)
         stack.enter_context(monitor.running())
         job = Job(folder, rules, monitor, Store(folder / "stages", earlier=path / "stages"), team)
@@ -134,19 +134,6 @@ def run_settings(log: Log, rules: Rules, n_folds: int) -> dict[str, Any]:
     )
 
 
-@contextmanager
-def tracking(settings: Settings, name: str, folder: Path) -> Iterator[Tracker | None]:
-    if not settings.wandb:
-        yield None
-        return
-    tracker, failed = Tracker(settings.wandb, f"{name}-{time.strftime('%Y%m%d-%H%M%S')}", folder, say), True
-    try:
-        yield tracker
-        failed = False
-    finally:
-        tracker.finish(failed)
-
-
 def _fit_and_write(
     spec: Spec, log: Log, settings: Settings, context: FitContext, tracker: Tracker | None, started: float
 ) -> Model:
@@ -193,6 +180,7 @@ def _fit_and_write(
         events=events.schema,
         options=log.options,
         columns=spec.config.columns(),
+        arrays={name: (str(values.dtype), list(values.shape[1:])) for name, values in events.columns.items()},
         needs=sorted(final.needs()),
         data=fingerprint({"items": events.items, "offsets": events.offsets}, *log.vocabulary.ids),
         folds=[fingerprint({"keys": past.keys, "ends": past.offsets}) for past in histories],

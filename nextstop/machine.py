@@ -1,6 +1,7 @@
 """Threads and memory of this process."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
@@ -22,8 +23,10 @@ def using_threads(threads: int | None) -> Iterator[None]:
         os.environ.update({"OMP_NUM_THREADS": before} if before else {})
 
 
-def keep_freed_memory() -> None:
-    """glibc hands a step's large temporaries back to the kernel, and the page faults cost more than the arithmetic."""
+def tune_process() -> None:
+    """For processes that are the toolkit's own. A program that imports it keeps its settings."""
+    gc.set_threshold(100_000)  # importing torch makes a million objects, and no garbage
+    # glibc hands a step's large temporaries back to the kernel, and the page faults cost more than the arithmetic.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 2**25)

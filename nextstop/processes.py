@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from datamodules.errors import Diverged, UsageError
 from datamodules.events import Events, HeldOut
 from datamodules.kernels import thread_count
 from datamodules.options import Options
+from nextstop.machine import tune_process
 from nextstop.monitor import Listener
 from zoo.config import Part
 
@@ -84,29 +85,44 @@ class Team:
             workers = [stack.enter_context(start) for start in self.starts(work.scratch, port)]
             supervise(workers, listener)
 
-    def starts(self, scratch: Path, port: int) -> list[Any]:
+    def starts(self, scratch: Path, port: int) -> list[AbstractContextManager[subprocess.Popen]]:
         places = [Place(rank, self.size, rank, self.size) for rank in range(self.size)]
         return [worker(scratch, place, "127.0.0.1", port) for place in places]
 
 
+def worker(scratch: Path, place: Place, host: str, port: int) -> AbstractContextManager[subprocess.Popen]:
+    threads = str(max(1, thread_count() // place.local_size))
+    meeting = {"MASTER_ADDR": host, "MASTER_PORT": str(port), "OMP_NUM_THREADS": threads}
+    return child("nextstop.worker", scratch, place.variables() | meeting, subprocess.PIPE)
+
+
 @contextmanager
-def worker(scratch: Path, place: Place, host: str, port: int) -> Iterator[subprocess.Popen]:
-    """A worker ends when its standard input closes, so none outlives this process, even after a kill."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
-    environment |= place.variables() | {
-        "MASTER_ADDR": host,
-        "MASTER_PORT": str(port),
-        "OMP_NUM_THREADS": str(max(1, thread_count() // place.local_size)),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
-    }
+def child(
+    module: str, folder: Path, variables: dict[str, str], stdout: int | None = None
+) -> Iterator[subprocess.Popen]:
+    """Runs `python -m module folder`, which must call `become_child` first."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
+    path = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
     # -P keeps the working folder, which may have a `datamodules` of its own, off the import path.
-    command = [sys.executable, "-P", "-m", "nextstop.worker", str(scratch)]
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes) as process:
+    command, environment = [sys.executable, "-P", "-m", module, str(folder)], inherited | variables | path
+    with subprocess.Popen(
+        command, env=environment, stdin=subprocess.PIPE, stdout=stdout, text=True, start_new_session=True
+    ) as process:
         try:
             yield process
         finally:
             process.kill()
+
+
+def become_child() -> None:
+    """Ends this process when its standard input closes, so that it never outlives its parent, even after a kill."""
+
+    def end_with_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    tune_process()
 
 
 def supervise(workers: list[subprocess.Popen], listener: Listener | None) -> None:

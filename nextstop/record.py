@@ -29,6 +29,8 @@ class Record(Options):
     events: Schema
     options: DataOptions
     columns: dict[str, Column]
+    arrays: dict[str, tuple[str, list[int]]]
+    """The type, and the shape of one value, of each side column."""
     needs: list[str]
     data: str
     """Fingerprints of the log and of each fold's queries. Runs that agree on them can be blended."""

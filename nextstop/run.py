@@ -143,7 +143,7 @@ class Run:
         trained = (positions_in(marks, marks_of(log.events)[:, last_events]) != UNKNOWN).any(axis=0)
         if trained.all() or (trained.any() and not skip_trained):
             raise UsageError(
-                f"The run trained on {trained.sum():,} of these {len(held_out):,} targets, so a score would flatter it. "
+                f"The run trained on {trained.sum():,} of these {len(held_out):,} targets, so no score is given. "
                 f"Its held-out scores are in {self.path / 'metrics.json'}."
                 + ("" if trained.all() else " Pass --skip-trained to score only the other targets.")
             )
@@ -170,6 +170,16 @@ class Run:
             return pd.read_parquet(self.path / "held_out.parquet"), Ranking(
                 **load_file(self.path / "held_out.safetensors")
             )
+
+    def item_vectors(self) -> pd.DataFrame:
+        """`item_id, vector`: unit vectors of the first network or graph embedding in the run."""
+        models = [self.model]
+        for model in models:
+            if (vectors := getattr(model, "item_vectors", None)) is not None:
+                known = vectors.any(axis=1)
+                return pd.DataFrame({"item_id": self.vocabulary.ids[known], "vector": list(vectors[known])})
+            models.extend(model.parts.values())
+        raise UsageError(f"{self.record.name} has no item vectors. Networks and graph embeddings do.")
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         with run_folder.writing(Path(path), overwrite=overwrite) as folder:

@@ -1,7 +1,8 @@
 """Weights & Biases: one run for each fit of a job, in one group. Its failures never stop a training."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,8 @@ def check_login(mode: str | None) -> None:
 
 
 class Tracker:
-    def __init__(self, mode: str, group: str, folder: Path, warn: Callable[[str], None]) -> None:
-        self.mode, self.group, self.folder, self.warn = mode, group, folder, warn
+    def __init__(self, mode: str, group: str, folder: Path) -> None:
+        self.mode, self.group, self.folder = mode, group, folder
         self.runs: list[Any] = []
         self.working = True
 
@@ -44,7 +45,7 @@ class Tracker:
         """Each stage has its own x-axis: W&B drops values whose global step is lower than an earlier one."""
         with self._guarded():
             if self.working:
-                stage = stage.partition("/")[2] or "fit" if stage.startswith("fold-") else stage
+                stage = stage.partition("/")[2] or "fit" if stage.startswith(("fold-", "trial-")) else stage
                 for name in values:
                     self.runs[-1].define_metric(f"{stage}/{name}", step_metric=f"{stage}/step")
                 self.runs[-1].log({f"{stage}/{name}": value for name, value in {**values, "step": step}.items()})
@@ -65,5 +66,16 @@ class Tracker:
             yield
         except Exception as error:
             if self.working:
-                self.warn(f"W&B failed, and the fit goes on without it: {error}")
+                print(f"W&B failed, and the fit goes on without it: {error}", file=sys.stderr)
             self.working = False
+
+
+@contextmanager
+def tracking(mode: str | None, group: str, folder: Path) -> Iterator[Tracker | None]:
+    tracker, failed = Tracker(mode, group, folder) if mode else None, True
+    try:
+        yield tracker
+        failed = False
+    finally:
+        if tracker:
+            tracker.finish(failed)

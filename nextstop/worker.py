@@ -4,16 +4,15 @@ import json
 import math
 import os
 import sys
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 
 from datamodules.errors import UsageError
 from datamodules.events import Events, HeldOut
 from nextstop.context import FitContext, Job, Rules
-from nextstop.machine import is_out_of_memory, keep_freed_memory
+from nextstop.machine import is_out_of_memory
 from nextstop.plugins import load_plugins
-from nextstop.processes import Place, Team, Work
+from nextstop.processes import Place, Team, Work, become_child
 from nextstop.specs import register_kinds
 from zoo.store import Store
 
@@ -40,11 +39,6 @@ class Relay:
         self.send("say", message)
 
 
-def end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 def fit(scratch: Path, place: Place, relay: Relay) -> None:
     text = (scratch / "work.json").read_text()
     load_plugins(json.loads(text)["plugins"])
@@ -59,8 +53,7 @@ def fit(scratch: Path, place: Place, relay: Relay) -> None:
 
 
 def main() -> None:
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    keep_freed_memory()
+    become_child()
     place = Place.from_variables()
     relay = Relay(speaks=place.rank == 0)
     try:

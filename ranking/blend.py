@@ -8,10 +8,10 @@ import numpy as np
 from datamodules.events import Events, Queries, fingerprint
 from datamodules.splits import sample
 from ranking.config import BagConfig, BlendConfig
-from ranking.mixing import MOST_QUERIES, Calibration, calibrated, calibration_of, learn_weights, look_up, weighted_sum
+from ranking.mixing import Calibration, calibrated, calibration_of, learn_weights, look_up, weighted_sum
 from zoo.config import ModelConfig
 from zoo.contract import Context, Model
-from zoo.metrics import DEPTH
+from zoo.metrics import DEPTH, MOST_CHECKS
 from zoo.topk import Catalogue, Ranking
 
 Config = TypeVar("Config", bound=ModelConfig)
@@ -77,7 +77,7 @@ class Blend(Mixture[BlendConfig]):
         self.facts["calibrations"] = config.calibrations or {}
         uncalibrated = [name for name, part in self.parts.items() if not part.probabilistic]
         if context.checks is not None and (weights is None or (uncalibrated and config.calibrations is None)):
-            checks = sample(context.checks, MOST_QUERIES, context.seed)
+            checks = sample(context.checks, MOST_CHECKS, context.seed)
             lists = {name: part.top_k(checks.queries, DEPTH) for name, part in self.parts.items()}
             if config.calibrations is None:
                 self.facts["calibrations"] = {

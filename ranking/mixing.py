@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from datamodules.kernels import in_threads, kernel
+from zoo.metrics import MOST_CHECKS
 from zoo.topk import NO_ITEM, Ranking
 
 Calibration = list[list[float]]
 """Rising scores, and the probability of each."""
-KNOTS, MOST_QUERIES = 64, 20_000
+KNOTS = 64
 
 
 def weighted_sum(rankings: Sequence[Ranking], weights: Sequence[float] | np.ndarray) -> Ranking:
@@ -29,7 +30,7 @@ def look_up(lists: Ranking, candidates: np.ndarray) -> np.ndarray:
 
 def correlation(first: Ranking, second: Ranking) -> float:
     """Pearson's, over the items that either model lists."""
-    pair = [Ranking(part.items[:MOST_QUERIES], part.scores[:MOST_QUERIES]) for part in (first, second)]
+    pair = [Ranking(part.items[:MOST_CHECKS], part.scores[:MOST_CHECKS]) for part in (first, second)]
     union = weighted_sum(pair, [1, 1]).items
     scores = np.stack([look_up(part, union)[union != NO_ITEM] for part in pair])
     return float(np.corrcoef(scores)[0, 1]) if scores.std(axis=1).all() else 0.0
@@ -39,9 +40,9 @@ def calibration_of(ranking: Ranking, targets: np.ndarray) -> Calibration:
     """Isotonic regression of hits on scores. It is read between its knots, so that it keeps a list's order."""
     from scipy.optimize import isotonic_regression
 
-    items, scores = ranking.items[:MOST_QUERIES], ranking.scores[:MOST_QUERIES]
+    items, scores = ranking.items[:MOST_CHECKS], ranking.scores[:MOST_CHECKS]
     listed = items != NO_ITEM
-    hits, scores = (items == targets[:MOST_QUERIES, None])[listed], scores[listed].astype(float)
+    hits, scores = (items == targets[:MOST_CHECKS, None])[listed], scores[listed].astype(float)
     edges = np.unique(np.quantile(scores, 1 - np.geomspace(1, min(1, 20 / len(scores)), KNOTS), method="lower"))
     bins = np.searchsorted(edges, scores, side="right") - 1
     sizes = np.bincount(bins)

@@ -58,6 +58,10 @@ class ModelConfig(Options):
         """Whether the model uses what happened after a query, as contests allowed."""
         return any(part.reads_past_query for part in self.parts().values())
 
+    @property
+    def uses_networks(self) -> bool:
+        return self.distributed or any(part.uses_networks for part in self.parts().values())
+
     def columns(self) -> dict[str, Column]:
         """The side columns that must be read from the log."""
         return {name: column for part in self.parts().values() for name, column in part.columns().items()}

@@ -9,6 +9,8 @@ from datamodules.errors import UsageError
 
 DEPTH = 200
 """How many items a run keeps for each held-out query, and so the largest k of a metric."""
+MOST_CHECKS = 20_000
+"""The most queries on which a choice is made: epochs, weights, a sweep's trials."""
 CUT_OFFS = (4, 10, 20, 50)
 GAINS = {
     "hr": lambda ranks: np.ones_like(ranks),

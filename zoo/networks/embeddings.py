@@ -90,12 +90,3 @@ class Scaled(nn.Module):
 def number_branch(size: int, width: int) -> nn.Module:
     """The numbers are standardised already, so a bias does the work of a batch norm here."""
     return nn.Sequential(nn.Linear(size, width), nn.ReLU(), Scaled())
-
-
-class BatchNorm(nn.BatchNorm1d):
-    """A step may leave a device with a single example, which has no variance: it uses the running statistics."""
-
-    def forward(self, values: Tensor) -> Tensor:
-        if len(values) > 1:
-            return super().forward(values)
-        return nn.functional.batch_norm(values, self.running_mean, self.running_var, self.weight, self.bias)

@@ -7,12 +7,13 @@ from datamodules.batches import Batch
 from datamodules.encoder import Shape
 from zoo.networks.base import Network
 from zoo.networks.config import GruConfig
-from zoo.networks.embeddings import BatchNorm, FeatureVectors
+from zoo.networks.embeddings import FeatureVectors
 from zoo.networks.heads import MultiStageHead, SoftmaxHead
+from zoo.networks.layers import BatchNorm, Dropout
 
 
 def block(inputs: int, outputs: int, dropout: float) -> nn.Module:
-    return nn.Sequential(nn.Linear(inputs, outputs, bias=False), BatchNorm(outputs), nn.ReLU(), nn.Dropout(dropout))
+    return nn.Sequential(nn.Linear(inputs, outputs, bias=False), BatchNorm(outputs), nn.ReLU(), Dropout(dropout))
 
 
 class Gru(nn.Module):
@@ -39,7 +40,7 @@ class Gru(nn.Module):
 class GruMsSmf(Network[GruConfig]):
     def __init__(self, config: GruConfig, shape: Shape) -> None:
         super().__init__(config, shape, None if config.tied else config.hidden)
-        self.entry = nn.Dropout(config.dropout)
+        self.entry = Dropout(config.dropout)
         self.gru = Gru(config.width)
         self.side = FeatureVectors(self.features, self.items)
         self.first = block(config.width + self.side.total_width, config.hidden, config.dropout)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zoo.networks.layers import compute_type
+
 CELLS_ON_CPU, CELLS_ON_GPU = 2**22, 2**27
 FEWEST_ROWS = 128
 
@@ -41,9 +43,8 @@ class _SoftmaxLoss(torch.autograd.Function):
         columns: Tensor,
         observe: Observer | None,
     ) -> tuple[Tensor, Tensor]:
-        device = sessions.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else vectors.dtype
-        session_grads, vector_grads = torch.empty_like(sessions), vectors.new_zeros(vectors.shape[::-1])
+        device, dtype = sessions.device.type, compute_type(vectors)
+        session_grads, vector_grads = torch.empty_like(sessions), torch.zeros_like(vectors)
         bias_grads = None if biases is None else torch.zeros_like(biases)
         chances = vectors.new_empty(len(sessions))
         size = max(FEWEST_ROWS, (CELLS_ON_CPU if device == "cpu" else CELLS_ON_GPU) // len(vectors))
@@ -61,10 +62,10 @@ class _SoftmaxLoss(torch.autograd.Function):
                     observe(probabilities)
                 probabilities.scatter_(1, own, 0)
                 session_grads[rows] = probabilities @ vectors
-                vector_grads += sessions[rows].T @ probabilities
+                vector_grads += probabilities.T @ sessions[rows]
                 if bias_grads is not None:
-                    bias_grads += (probabilities.new_ones(1, len(own)) @ probabilities)[0]
-        ctx.save_for_backward(session_grads, vector_grads.T, bias_grads, chances - 1)
+                    bias_grads += probabilities.sum(dim=0)
+        ctx.save_for_backward(session_grads, vector_grads, bias_grads, chances - 1)
         ctx.mark_non_differentiable(chances)
         return -chances.clamp_min(1e-37).log().sum(), chances
 

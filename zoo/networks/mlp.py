@@ -7,7 +7,8 @@ from datamodules.batches import Batch
 from datamodules.encoder import Shape
 from zoo.networks.base import Network
 from zoo.networks.config import MlpConfig
-from zoo.networks.embeddings import BatchNorm, FeatureVectors
+from zoo.networks.embeddings import FeatureVectors
+from zoo.networks.layers import BatchNorm, Dropout
 
 
 def block(inputs: int, outputs: int) -> nn.Module:
@@ -23,7 +24,7 @@ class MlpSmf(Network[MlpConfig]):
         self.first = block(n_vectors * config.width, config.hidden)
         self.second = block(config.hidden, config.hidden)
         self.third = block(config.hidden, config.width)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def encode(self, batch: Batch) -> Tensor:
         lags, exists = batch.lags(self.config.lags)

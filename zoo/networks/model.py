@@ -19,14 +19,12 @@ from datamodules.events import Events, HeldOut, Queries, save_arrays
 from datamodules.sequences import SequenceDataModule
 from datamodules.splits import sample
 from zoo.contract import Context, Model
-from zoo.metrics import Metric, ranks_of
+from zoo.metrics import MOST_CHECKS, Metric, ranks_of
 from zoo.networks.base import Network
 from zoo.networks.callbacks import Checks
 from zoo.networks.config import NetworkConfig
 from zoo.networks.losses import CELLS_ON_CPU, CELLS_ON_GPU
 from zoo.topk import Catalogue, Ranking
-
-MOST_CHECKS = 20_000
 
 
 def build_network(config: NetworkConfig, shape: Shape) -> Network:

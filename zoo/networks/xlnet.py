@@ -9,6 +9,7 @@ from datamodules.encoder import Shape
 from zoo.networks.base import Network
 from zoo.networks.config import XLNetConfig
 from zoo.networks.embeddings import FeatureVectors
+from zoo.networks.layers import Dropout
 
 UNUSED = ("word_embedding.weight", "mask_emb", "r_s_bias", "seg_embed")
 
@@ -19,7 +20,7 @@ class XLNetSmf(Network[XLNetConfig]):
         width = config.width
         self.side = FeatureVectors(self.features, self.items)
         self.join = nn.Linear(self.side.total_width, width, bias=False) if self.features else None
-        self.entry = nn.Sequential(nn.LayerNorm(width), nn.Dropout(config.dropout))
+        self.entry = nn.Sequential(nn.LayerNorm(width), Dropout(config.dropout))
         sizes = {
             "d_model": width,
             "n_layer": config.layers,
@@ -31,6 +32,8 @@ class XLNetSmf(Network[XLNetConfig]):
             transformers.XLNetConfig(**sizes, **no_words, dropout=config.block_dropout)
         )
         self.xlnet.dropout = nn.Identity()  # it would also drop the position codes, row by row, at great cost
+        for layer in self.xlnet.layer:
+            layer.rel_attn.dropout = layer.ff.dropout = Dropout(config.block_dropout)
         for name, weight in self.xlnet.named_parameters():
             weight.requires_grad = not name.endswith(UNUSED)  # DDP refuses weights that get no gradient
         self.exit = nn.Linear(width, width)

@@ -1,0 +1,166 @@
+"""`sweep`: choose a spec's settings on an inner fold, then score the winner once on the outer one."""
+
+import json
+import math
+import os
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from datamodules.errors import UsageError
+from datamodules.events import Fold, fingerprint
+from datamodules.kernels import thread_count
+from datamodules.log import Log
+from datamodules.options import DataOptions
+from datamodules.reading import read_log
+from datamodules.tables import Source
+from nextstop import plugins as plugin_files
+from nextstop.fitting import folds_for, prepare, rules_for, run_settings
+from nextstop.leaderboard import Leaderboard
+from nextstop.machine import using_threads
+from nextstop.monitor import Monitor
+from nextstop.processes import child
+from nextstop.record import FORMAT, label_of
+from nextstop.settings import Resources
+from nextstop.specs import Overrides, dump_spec, with_overrides
+from nextstop.trials import STORAGE_VARIABLE, Plan, run_trials
+from sweeps.space import extremes, space_of
+from sweeps.storage import Storage
+from sweeps.study import Study
+from zoo.config import ModelConfig
+
+RESULTS, MARK = "sweep.json", "study.json"
+TRIALS_SHARE = 0.7
+MOST_TRIALS, MOST_WORKERS = 100_000, 256
+
+
+def sweep(
+    model: str | Path,
+    data: Source | None = None,
+    *,
+    trials: int,
+    out: str | Path,
+    workers: int = 1,
+    storage: str | None = None,
+    prune: bool = True,
+    items: Source | None = None,
+    overrides: Overrides = (),
+    epochs: int | None = None,
+    plugins: Iterable[str | Path] = (),
+    quiet: bool = False,
+    **flags: Any,
+) -> dict[str, Any]:
+    """Brings the study in `out` up to `trials` trials, writes `best.yaml` there, and returns the results."""
+    started, folder = time.time(), Path(out).resolve()
+    spec, settings = prepare(model, overrides, epochs, plugins, flags)
+    if not (1 <= trials <= MOST_TRIALS and 1 <= workers <= MOST_WORKERS):
+        raise UsageError(f"--trials must be from 1 to {MOST_TRIALS:,}, and --workers from 1 to {MOST_WORKERS}.")
+    if settings.split == "none":
+        raise UsageError("A sweep scores its winner on held-out queries, so it cannot take --split none.")
+    for key, distribution in space_of(spec.config).items():
+        for value in extremes(distribution):
+            with_overrides(spec.config, {key: value})
+    log = read_log(data, settings.part(DataOptions), spec.config.columns(), items=items)
+    rules, seconds = rules_for(log.events, settings), 60 * (settings.time_limit or math.inf)
+    outer = folds_for(log.events, rules, settings.folds)[0]  # trials see the other folds' targets, so only one counts
+    identity = {
+        "data set": fingerprint({}, log.events.fingerprint, *log.vocabulary.ids),
+        "spec": spec.config.fingerprint(),
+        "search space": json.dumps(spec.config.model_dump(mode="json")["search"], sort_keys=True),
+        "protocol": f"{rules.model_dump_json(exclude={'time_limit'})} {settings.folds}",
+    }
+    plan = Plan(
+        name=_claim(folder),
+        folder=folder,
+        config=spec.config,
+        rules=rules,
+        resources=settings.part(Resources),
+        identity=identity,
+        trials=trials,
+        prune=prune,
+        deadline=started + TRIALS_SHARE * seconds if settings.time_limit else None,
+        plugins=list(plugin_files.loaded),
+        quiet=quiet,
+    )
+    url, monitor = storage or os.environ.get(STORAGE_VARIABLE), Monitor(folder / "logs", quiet=quiet)
+    store, context = Storage(folder, url), plan.job(monitor).context(started + 0.95 * seconds)
+    with using_threads(settings.threads), store.explained(), monitor.running():
+        study, inner = Study(store, plan.name, identity, prune), context.inner_fold(outer.visible)
+        for line in log.notes:
+            monitor.say(line)
+        monitor.say(
+            f"Plan: {trials} trials of {spec.name} on {log.name}, by {rules.metric} on an inner fold; in {store}"
+        )
+        searching = time.time()
+        if workers == 1:
+            run_trials(plan, study, inner)
+        else:
+            with _handover(plan, inner) as handover:
+                _run_workers(handover, workers, url, share_gpus=spec.config.uses_networks and not settings.devices)
+        searched, best = time.time() - searching, study.best()
+        configs = {"best": with_overrides(spec.config, best.params), "defaults": spec.config}
+        results = _score_outer(configs, context, log, outer) | {
+            "format": FORMAT,
+            "model": f"best of {len(study.trials)} trials of {spec.name}",
+            "data": log.name,
+            "label": label_of(spec.config, rules.split),
+            **{name: run_settings(log, rules, settings.folds)[name] for name in ("split", "metric", "repeats", "seed")},
+            "best": {"trial": best.number, "inner_score": best.value, "values": best.params},
+            "importances": study.importances(),
+            "facts": {},
+            "seconds": {"trials": searched, "total": time.time() - started},
+        }
+        (folder / "best.yaml").write_text(dump_spec(configs["best"], run_settings(log, rules, settings.folds)), "utf-8")
+        study.table().to_csv(folder / "trials.csv", index=False)
+        (folder / RESULTS).write_text(json.dumps(results, indent=1))
+    return results
+
+
+def _claim(folder: Path) -> str:
+    """The study's name: that of its folder when it began."""
+    if not (folder / MARK).exists():
+        if folder.exists() and (not folder.is_dir() or any(path.name != MARK for path in folder.iterdir())):
+            raise UsageError(f"{folder} exists and is not a sweep. Choose another --out.")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / MARK).write_text(json.dumps({"format": FORMAT, "name": folder.name}))
+        return folder.name
+    mark = json.loads((folder / MARK).read_bytes())
+    if mark["format"] > FORMAT:
+        raise UsageError(f"{folder} was written by a newer nextstop. Upgrade it.")
+    return mark["name"]
+
+
+@contextmanager
+def _handover(plan: Plan, inner: Fold) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="nextstop-") as scratch:
+        folder = Path(scratch)
+        (folder / "plan.json").write_text(plan.model_dump_json(), "utf-8")
+        inner.visible.save(folder / "visible.safetensors")
+        inner.held_out.save(folder / "held_out.safetensors")
+        yield folder
+
+
+def _run_workers(handover: Path, count: int, url: str | None, share_gpus: bool) -> None:
+    """Unless DDP was asked for, each worker gets one GPU, in turn."""
+    gpus: list[str] = []
+    if share_gpus:
+        import torch
+
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = (visible.split(",") if visible else list(map(str, range(MOST_WORKERS))))[: torch.cuda.device_count()]
+    shared = {"OMP_NUM_THREADS": str(max(1, thread_count() // count)), STORAGE_VARIABLE: url or ""}
+    with ExitStack() as stack:
+        own = [{"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {} for index in range(count)]
+        processes = [stack.enter_context(child("nextstop.trials", handover, shared | variables)) for variables in own]
+        if all([process.wait() for process in processes]):  # noqa: C419
+            raise ChildProcessError("Every worker of the sweep failed. Repeat the command to go on.")
+
+
+def _score_outer(configs: dict[str, ModelConfig], context: Any, log: Log, outer: Fold) -> dict[str, Any]:
+    best = context.fit("best", configs["best"], outer.visible, share=0.5)
+    board = Leaderboard("best", context.metric, len(log.vocabulary))
+    board.score_fold(log, outer, best, {"defaults": context.fit("defaults", configs["defaults"], outer.visible)})
+    return board.finish(context.job.folder)

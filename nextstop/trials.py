@@ -1,0 +1,114 @@
+"""A sweep's worker: it fits trials on the inner fold, which is all that it is given.
+
+`python -m nextstop.trials FOLDER` runs a further one, from the files that the sweep left in FOLDER.
+"""
+
+import json
+import math
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from datamodules.errors import UsageError
+from datamodules.events import Events, Fold, HeldOut
+from datamodules.options import Options
+from datamodules.splits import sample
+from nextstop.context import Job, Rules
+from nextstop.machine import is_out_of_memory
+from nextstop.monitor import Monitor, say
+from nextstop.plugins import load_plugins
+from nextstop.processes import Team, become_child
+from nextstop.settings import Resources
+from nextstop.specs import register_kinds, with_overrides
+from nextstop.tracking import tracking
+from sweeps.space import defaults_of, space_of
+from sweeps.storage import Storage
+from sweeps.study import Report, Study, TrialFailed
+from zoo.config import Part
+from zoo.metrics import MOST_CHECKS
+from zoo.store import Store
+
+STORAGE_VARIABLE = "NEXTSTOP_STORAGE"
+"""The URL may hold a password, so it reaches workers through the environment and never through a file."""
+
+
+class Plan(Options):
+    name: str
+    folder: Path
+    config: Part
+    rules: Rules
+    resources: Resources
+    identity: dict[str, str]
+    trials: int
+    prune: bool
+    deadline: float | None
+    plugins: list[Path]
+    quiet: bool
+
+    def job(self, monitor: Monitor) -> Job:
+        return Job(self.folder, self.rules, monitor, Store(self.folder / "stages"), Team(self.resources.devices))
+
+
+class _TrialMonitor(Monitor):
+    """Hands the trial's own scores to the pruner. Those of a pipeline's parts are not the objective."""
+
+    trial: tuple[str, Report]
+
+    def report(self, stage: str, step: int, values: Mapping[str, float]) -> None:
+        super().report(stage, step, values)
+        if stage == self.trial[0] and "score" in values:
+            self.trial[1](step, values["score"])
+
+
+def run_trials(plan: Plan, study: Study, inner: Fold) -> None:
+    space, metric = space_of(plan.config), plan.rules.metric
+    checks, deadline = sample(inner.held_out, MOST_CHECKS, plan.rules.seed), plan.deadline or math.inf
+    monitor = _TrialMonitor(plan.folder / "logs", quiet=True)
+    job = replace(plan.job(monitor), watches=plan.config.distributed)
+
+    def objective(number: int, values: Mapping[str, Any], report: Report) -> float:
+        stage = f"trial-{number}"
+        monitor.trial = stage, report
+        with tracking(plan.resources.wandb, plan.name, plan.folder) as monitor.tracker:
+            try:
+                config = with_overrides(plan.config, values)
+                if monitor.tracker:
+                    monitor.tracker.start(stage, config.essence().model_dump(mode="json"))
+                model = job.context(deadline).fit(stage, config, inner.visible, checks=inner.held_out)
+                score = metric.of(model.top_k(checks.queries, metric.k).items, checks.targets)
+            except Exception as error:
+                if isinstance(error, UsageError | ChildProcessError) or is_out_of_memory(error):
+                    raise TrialFailed(str(error) or "Out of memory.") from error
+                raise
+            finally:
+                for key in (key for key, name in job.used.items() if name == stage):
+                    shutil.rmtree(plan.folder / "scratch" / key, ignore_errors=True)
+            if monitor.tracker:
+                monitor.tracker.summarise({str(metric): score})
+            return score
+
+    for trial in study.work(objective, space, defaults_of(plan.config, space), plan.trials, plan.rules.seed, deadline):
+        outcome = trial.user_attrs.get("failure") or f"{metric} {trial.value:.4f}"
+        if not plan.quiet:
+            say(f"Trial {trial.number}: {trial.state.name.lower()}, {outcome}")
+
+
+def main() -> None:
+    become_child()
+    handover = Path(sys.argv[1])
+    text = (handover / "plan.json").read_bytes()
+    load_plugins(json.loads(text)["plugins"])
+    register_kinds()
+    plan = Plan.model_validate_json(text)
+    inner = Fold(Events.load(handover / "visible.safetensors"), HeldOut.load(handover / "held_out.safetensors"))
+    storage = Storage(plan.folder, os.environ.get(STORAGE_VARIABLE))
+    with storage.explained():
+        run_trials(plan, Study(storage, plan.name, plan.identity, plan.prune), inner)
+
+
+if __name__ == "__main__":
+    main()

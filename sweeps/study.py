@@ -1,0 +1,184 @@
+"""One worker's share of a study: TPE with pruning, up to a total number of trials, whoever runs them."""
+
+import socket
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import optuna
+import pandas as pd
+import psutil
+from optuna.trial import FrozenTrial, TrialState
+
+from datamodules.errors import UsageError
+from sweeps.space import Space
+from sweeps.storage import Storage
+
+SECONDS_BETWEEN_BEATS, SECONDS_OF_SILENCE = 30, 600
+KEPT_PERCENTILE = 25
+
+Report = Callable[[int, float], None]
+Objective = Callable[[int, Mapping[str, Any], Report], float]
+"""From a trial's number and values to its score. It reports each epoch's, and `Report` may raise to prune it."""
+
+
+class TrialFailed(Exception):
+    """Raised by an objective to end one trial, and not the study."""
+
+
+class Study:
+    def __init__(self, storage: Storage, name: str, identity: Mapping[str, str], prune: bool = True) -> None:
+        """`identity` holds fingerprints of what must stay the same for trials to be comparable."""
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        pruner = optuna.pruners.PercentilePruner(KEPT_PERCENTILE, n_startup_trials=2, n_warmup_steps=3)
+        self.storage = storage
+        with storage.locked():
+            self.study = optuna.create_study(
+                storage=storage.backend,
+                study_name=name,
+                direction="maximize",
+                pruner=pruner if prune else optuna.pruners.NopPruner(),
+                load_if_exists=True,
+            )
+            if "identity" not in self.study.user_attrs:
+                self.study.set_user_attr("identity", dict(identity))
+        if changed := [part for part, mark in self.study.user_attrs["identity"].items() if identity.get(part) != mark]:
+            raise UsageError(f"The study {name!r} was begun with another {' and '.join(changed)}. Use a new --out.")
+
+    @property
+    def trials(self) -> list[FrozenTrial]:
+        """The trials that count: all but those whose worker was stopped."""
+        return [trial for trial in self.study.get_trials(deepcopy=False) if "interrupted" not in trial.user_attrs]
+
+    def work(
+        self, objective: Objective, space: Space, defaults: Mapping[str, Any], total: int, seed: int, deadline: float
+    ) -> Iterator[FrozenTrial]:
+        """Runs trials and yields each, until the study has `total` finished ones or the deadline has passed."""
+        while time.time() < deadline:
+            with self.storage.locked():
+                self._bury_dead()
+                trials = [trial for trial in self.trials if trial.state != TrialState.WAITING]
+                trial = self._ask(space, defaults, seed) if len(trials) < total else None
+            if trial:
+                yield self._run(trial, objective)
+            elif any(trial.state == TrialState.RUNNING for trial in trials):
+                time.sleep(0.2)  # its worker may yet die, and leave a place to fill
+            else:
+                return
+
+    def best(self) -> FrozenTrial:
+        complete = [trial for trial in self.trials if trial.state == TrialState.COMPLETE]
+        if not complete:
+            reasons = [trial.user_attrs["failure"] for trial in self.trials if "failure" in trial.user_attrs]
+            raise UsageError(
+                "No trial finished. " + (f"The first failure: {reasons[0]}" if reasons else "Allow more time.")
+            )
+        return max(complete, key=lambda trial: trial.value or 0.0)
+
+    def table(self) -> pd.DataFrame:
+        rows = [
+            {
+                "trial": trial.number,
+                "state": trial.state.name.lower(),
+                "score": trial.value,
+                "epochs": len(trial.intermediate_values),
+                "seconds": trial.duration.total_seconds() if trial.duration else None,
+                **trial.params,
+                "failure": trial.user_attrs.get("failure"),
+            }
+            for trial in self.trials
+        ]
+        return pd.DataFrame(rows)
+
+    def importances(self) -> dict[str, float]:
+        """Pruned trials count with their last score: often few others are left."""
+        scored = [trial for trial in self.trials if trial.value is not None]
+        if len({trial.value for trial in scored}) < 2:
+            return {}
+        copy = optuna.create_study(direction="maximize")
+        copy.add_trials(
+            optuna.create_trial(params=trial.params, distributions=trial.distributions, value=trial.value)
+            for trial in scored
+        )
+        with warnings.catch_warnings(action="ignore"):
+            return {key: float(share) for key, share in optuna.importance.get_param_importances(copy).items()}
+
+    def _ask(self, space: Space, defaults: Mapping[str, Any], seed: int) -> optuna.Trial:
+        # Seeded by the trial's number: a sampler with a fixed seed would replay its first draws on every resume.
+        number = len(self.study.get_trials(deepcopy=False))
+        self.study.sampler = optuna.samplers.TPESampler(seed=hash((seed, number)) % 2**32)
+        is_first = not any(
+            "defaults" in trial.user_attrs and trial.state != TrialState.WAITING for trial in self.trials
+        )
+        if is_first and not any(trial.state == TrialState.WAITING for trial in self.trials):
+            self.study.enqueue_trial(dict(defaults), {"defaults": True})
+        trial = self.study.ask({key: space[key] for key in (defaults if is_first else space)})
+        process = psutil.Process()
+        trial.set_user_attr("owner", [socket.gethostname(), process.pid, process.create_time()])
+        trial.set_user_attr("beat", time.time())
+        return trial
+
+    def _run(self, trial: optuna.Trial, objective: Objective) -> FrozenTrial:
+        def report(epoch: int, score: float) -> None:
+            trial.report(score, epoch)
+            if "defaults" not in trial.user_attrs and trial.should_prune():
+                raise optuna.TrialPruned
+
+        score, state = None, TrialState.COMPLETE
+        try:
+            with _beating(trial):
+                score = objective(trial.number, trial.params, report)
+        except optuna.TrialPruned:
+            state = TrialState.PRUNED
+        except TrialFailed as failure:
+            trial.set_user_attr("failure", str(failure))
+            state = TrialState.FAIL
+        except BaseException:
+            self._interrupt(trial._trial_id)
+            raise
+        return self.study.tell(trial, score, state, skip_if_finished=True)
+
+    def _bury_dead(self) -> None:
+        for trial in self.trials:
+            if trial.state == TrialState.RUNNING and not _is_alive(trial):
+                self._interrupt(trial._trial_id)
+
+    def _interrupt(self, trial_id: int) -> None:
+        backend = self.storage.backend
+        if not backend.get_trial(trial_id).state.is_finished():
+            backend.set_trial_user_attr(trial_id, "interrupted", True)
+            backend.set_trial_state_values(trial_id, TrialState.FAIL)
+
+
+def _is_alive(trial: FrozenTrial) -> bool:
+    """A worker on this machine is looked up. One on another counts as dead after a long silence."""
+    if "beat" not in trial.user_attrs:
+        return False
+    host, pid, created = trial.user_attrs["owner"]
+    if host != socket.gethostname():
+        return time.time() - trial.user_attrs["beat"] < SECONDS_OF_SILENCE
+    try:
+        process = psutil.Process(pid)
+        return abs(process.create_time() - created) < 5 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@contextmanager
+def _beating(trial: optuna.Trial) -> Iterator[None]:
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(SECONDS_BETWEEN_BEATS):
+            trial.set_user_attr("beat", time.time())
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
