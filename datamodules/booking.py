@@ -72,8 +72,10 @@ def join(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
 
 
 def hide_last_stops(table: pd.DataFrame) -> pd.DataFrame:
-    """City 0 stands for the stop to predict."""
-    name = need(table.columns, FLAGS["item"], "Booking.com layout")
+    """City 0 stands for the stop to predict, in any table that has the layout's names for trips and cities."""
+    name = find(table.columns, FLAGS["sequence"]) and find(table.columns, FLAGS["item"])
+    if not name:
+        return table
     cities = labels(table[name])
     written = pd.Categorical.from_codes(cities.codes, cities.texts)
     return table.assign(**{name: written.remove_categories([text for text in ("0", "0.0") if text in cities.texts])})

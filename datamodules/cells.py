@@ -16,7 +16,7 @@ MAX_ID_LENGTH = 4096
 NO_VALUE = ["", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "\\n", "-", "#div/0!", "#value!", "#ref!"]
 """What stands for a missing number or time. An id may be any of these but the first."""
 
-_NUMBER = r"[+-]?(?:\d+|\d{{1,3}}(?:[{group} '\xa0\u202f]\d{{3}})+)?(?:[{mark}]\d*)?(?:[eE][+-]?\d+)?"
+_NUMBER = r"[+-]?(?:\d+|[1-9]\d{{0,2}}(?:[{group} '\xa0\u202f]\d{{3}})+)?(?:[{mark}]\d*)?(?:[eE][+-]?\d+)?"
 _MARKS = {"point": (".", ","), "comma": (",", ".")}
 
 

@@ -11,6 +11,7 @@ from datamodules.names import fold, listed
 
 HEAD_ROWS = 50
 """The header is among so many first rows."""
+TOTALS = ("total", "totals", "grand total")
 LINES = "a line per sequence"
 """The form of a table that was made from lines of `id item item ...`."""
 
@@ -35,9 +36,15 @@ def under_header(cells: pd.DataFrame, header: Sequence[Any] | None, form: str) -
         names = {place: text_of(name) for place, name in enumerate(header) if used[place] or text_of(name)}
         named = [place for place, name in names.items() if name]
         keep &= (cells[named[0]] != header[named[0]]) | (cells[named[-1]] != header[named[-1]])
+    notes = []
+    ends = [text_of(cell).casefold().rstrip(":") for cell in cells[0][keep].tail(2)]
+    if len(ends) == 2 and ends[1] in TOTALS and ends[0] != ends[1]:
+        last = cells.index[keep][-1]
+        keep[last] = False
+        notes.append(f"Skipped the row of totals on {cells.index.name} {last}.")
     table = cells[list(names)].set_axis(list(names.values()), axis=1)
     table = table if keep.all() else table[keep]
-    table.attrs = {"form": form, "numbered": header is None}
+    table.attrs = {"form": form, "numbered": header is None, "notes": notes}
     return table
 
 

@@ -21,6 +21,7 @@ from datamodules.text import about
 from datamodules.vocabulary import UNKNOWN, Vocabulary
 
 ID_NAMES = [*ITEMS, "id"]
+TITLE_NAMES = [owner + word for word in ("title", "name") for owner in ("", "item", "product", "city", "poi")]
 MANY_COLUMNS = 8
 BINS = (4, 16, 64)
 """A measure becomes one attribute at each of these grains, so that nearer values share more."""
@@ -33,15 +34,16 @@ _BRACKETS = r"(?s)\[.*\]"
 class Catalogue:
     ids: np.ndarray
     content: Arrays
+    titles: np.ndarray | None
     notes: list[str]
 
-    def for_codes(self, vocabulary: Vocabulary) -> dict[str, np.ndarray]:
-        codes = vocabulary.encode(self.ids)
-        known = codes != UNKNOWN
-        placed = {name: np.zeros((len(vocabulary), rows.shape[1]), np.float32) for name, rows in self.content.items()}
-        for name, rows in self.content.items():
-            placed[name][codes[known]] = rows[known]
-        return placed
+
+def by_code(rows: np.ndarray, ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
+    """The row of each of `ids` in the place of its code. Other items get zeros, or the empty text."""
+    codes = vocabulary.encode(ids)
+    placed = np.full((len(vocabulary), *rows.shape[1:]), "" if rows.dtype == object else 0, rows.dtype)
+    placed[codes[codes != UNKNOWN]] = rows[codes != UNKNOWN]
+    return placed
 
 
 def read_items(source: Source, options: DataOptions, logged: np.ndarray) -> Catalogue:
@@ -49,7 +51,7 @@ def read_items(source: Source, options: DataOptions, logged: np.ndarray) -> Cata
     with about(source if not isinstance(source, pd.DataFrame) else "items"):
         names = [options.item, *ID_NAMES] if options.item else ID_NAMES
         table = read_table(source, names)
-        if is_numbered(table) and len(table.columns) and present(table.iloc[:1, 0]).isin(logged).sum() == 0:
+        if is_numbered(table) and text_of(table.iat[0, 0]) not in logged:
             raise no_header(table, "Name the column of ids item_id.")
         key = table.columns[0] if is_numbered(table) else find(table.columns, *names)
         if key is None or len(table.columns) < 2:
@@ -63,16 +65,20 @@ def read_items(source: Source, options: DataOptions, logged: np.ndarray) -> Cata
         columns = [column[named] for name, column in table.items() if name != key and not _is_row_number(str(name))]
         owners = own.encode(found.texts)[found.codes[named]]
         parts, used = _content(columns, owners, len(own), options)
+        title = find(table.columns, *TITLE_NAMES)
+        titles = texts(table[title][named]).groupby(owners).max().to_numpy(object) if title else None
     note = f"--items describes {described:,} of the log's {len(logged):,} items, and {len(own) - described:,} more"
     notes = [f"{note}: {used}." if parts else f"{note}, but no two items have anything in common."]
     if len(own) < len(owners):
         notes.append(f"--items has {len(owners):,} rows for {len(own):,} items. The rows of one item are merged.")
-    return Catalogue(own.ids, parts, notes)
+    return Catalogue(own.ids, parts, titles, notes)
 
 
 def read_item_list(path: str | Path) -> list[str]:
     """The ids in a table's item column, or in a file with one on each line."""
     with about(path):
+        if not Path(path).stat().st_size:
+            return []
         table = read_table(path, ITEMS)
         if column := find(table.columns, *ID_NAMES):
             return list(labels(table[column]).texts)

@@ -28,3 +28,5 @@ class Log:
     """What the user should hear about the reading: rows dropped, sequences cut, files missing."""
     form: str = ""
     """What kind of file it was taken for."""
+    titles: np.ndarray = field(default_factory=lambda: np.array([], dtype=object))
+    """By item code, where `--items` has a title or name column: the empty text for an item that has none."""

@@ -12,7 +12,7 @@ from datamodules.assembly import arrange, cut_into_trips, finish, to_events
 from datamodules.errors import UsageError
 from datamodules.events import Queries
 from datamodules.headers import LINES, is_numbered, no_header
-from datamodules.items import Catalogue, read_items
+from datamodules.items import by_code, read_items
 from datamodules.kdd import is_kdd_folder, read_kdd
 from datamodules.log import Log
 from datamodules.names import USERS, USUAL, Roles, find, flagged, listed, time_names
@@ -63,9 +63,8 @@ def _read_rows(
     form, notes = table.attrs["form"], list(table.attrs.get("notes", []))
     if vocabulary is not None:
         options = _applicable(options, list(table.columns), [] if form == LINES else notes)
-    if contest := booking.is_booking(table):
-        table = booking.hide_last_stops(table)
-    if contest := contest and booking.agrees(options):
+    table = booking.hide_last_stops(table)
+    if contest := booking.is_booking(table) and booking.agrees(options):
         form = f"Booking.com layout, {form}"
         options = options.model_copy(update=booking.FLAGS)
         columns = {name: column for name, column in columns.items() if name not in booking.DERIVED} | booking.COLUMNS
@@ -87,9 +86,13 @@ def _with_items(log: Log, source: Source, grow: bool) -> Log:
     vocabulary = Vocabulary.of(np.concatenate([log.vocabulary.ids, catalogue.ids])) if grow else log.vocabulary
     codes = np.append(vocabulary.encode(log.vocabulary.ids), np.int32(UNKNOWN))
     schema = log.events.schema.model_copy(update={"n_items": len(vocabulary)})
-    content = Catalogue(log.vocabulary.ids, log.events.content, []).for_codes(vocabulary) | catalogue.for_codes(
-        vocabulary
-    )
+    content = {
+        name: by_code(rows, ids, vocabulary)
+        for ids, parts in ((log.vocabulary.ids, log.events.content), (catalogue.ids, catalogue.content))
+        for name, rows in parts.items()
+    }
+    if catalogue.titles is not None:
+        log = replace(log, titles=by_code(catalogue.titles, catalogue.ids, vocabulary))
     events, history = (
         replace(old, schema=schema, items=codes[old.items], content=content)
         for old in (log.events, log.queries.history)

@@ -64,14 +64,14 @@ def select(table: pd.DataFrame, conditions: list[str]) -> pd.DataFrame:
 def read_rows(
     table: pd.DataFrame, roles: Roles, options: DataOptions, columns: Mapping[str, Column], notes: list[str]
 ) -> Rows:
-    if table.empty:
-        raise UsageError("There are no rows below the header.")
     if TIME in columns and not roles.times:
         raise UsageError("The model needs the time of each event. Name its column with --time.")
     sequences, items = labels(table[roles.sequence]), labels(table[roles.item])
     for name, found in ((roles.sequence, sequences), (roles.item, items)):
         if not len(found.texts):
             raise UsageError(f"The column {name!r} is empty.")
+        if all(text.endswith(".0") for text in found.texts):
+            notes.append(f"The ids in {name!r} end in .0, like {found.texts[0]!r}. Other files must spell them so too.")
     usable = (sequences.codes >= 0) & ((items.codes >= 0) | any(column.known for column in columns.values()))
     if _count_aloud(table.index, ~usable, f"without a value in {roles.sequence!r} or {roles.item!r}", notes):
         table, sequences, items = table[usable], sequences.take(usable), items.take(usable)

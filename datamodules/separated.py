@@ -32,7 +32,7 @@ def read_separated(text: str, wanted: set[str], lines: bool) -> pd.DataFrame:
             return _read_lines(text)
     else:
         spaced = header_row([line.split() for line in head[:HEAD_ROWS]], wanted)
-        if spaced is not None and _heads_spaced_table(head[spaced:], wanted):
+        if spaced is not None and len(wanted.intersection(map(fold, head[spaced].split()))) > 1:
             separator, header = " ", spaced
         elif lines:
             return _read_lines(text)
@@ -90,11 +90,6 @@ def _read_cells(text: str, separator: str, skip: int, width: int) -> pd.DataFram
 def _are_uneven(lines: list[str]) -> bool:
     words = [line.split() for line in lines]
     return len({line[0] for line in words}) == len(words) and len(set(map(len, words))) > 1
-
-
-def _heads_spaced_table(lines: list[str], wanted: set[str]) -> bool:
-    names, *rows = (line.split() for line in lines)
-    return len(wanted.intersection(map(fold, names))) > 1 and not any(len(row) > len(names) for row in rows)
 
 
 def _read_lines(text: str) -> pd.DataFrame:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from datamodules.cells import bad_cell, labels, numbers, texts
+from datamodules.cells import bad_cell, labels, numbers, place_of, texts
 from datamodules.errors import UsageError
 from datamodules.headers import is_numbered, no_header
 from datamodules.names import ITEMS, SESSIONS, USERS, find, fold, listed
@@ -35,8 +35,9 @@ def write_recommendations(frame: pd.DataFrame, out: Path | None, format: Format 
     """`frame` is the long form, with each query's rows together and the best first."""
     table = pa.Table.from_pandas(frame[LONG] if format == "long" else _wide(frame, format), preserve_index=False)
     if out is None:
-        for piece in _csv(table, header=format != "kdd"):
-            sys.stdout.write(piece.decode())
+        sys.stdout.flush()
+        for piece in _csv(table, header=format != "kdd"):  # UTF-8 whatever the locale; a notebook takes only text
+            sys.stdout.buffer.write(piece) if hasattr(sys.stdout, "buffer") else sys.stdout.write(piece.decode())
         sys.stdout.flush()
         return
     with about(out), _in_place_of(Path(out)) as path, path.open("wb") as file:
@@ -78,7 +79,6 @@ def read_truth(source: Source) -> pd.DataFrame:
             sequence, item = sequence or other, item or other
         if not sequence or not item:
             raise UsageError(f"The columns are {listed(table.columns)}. Name two of them sequence_id and item_id.")
-        table = _without_footer(table)
         frame = pd.DataFrame({"sequence_id": _ids(table[sequence]), "item_id": _ids(table[item])})
         phase, degree = find(table.columns, "phase", "phaseid"), find(table.columns, "degree", "itemdegree")
         if phase and degree:
@@ -137,7 +137,6 @@ def _from_long(table: pd.DataFrame, item: str) -> pd.DataFrame:
     sequence, rank, score = (find(table.columns, *names) for names in (_QUERY_NAMES, ["rank"], ["score"]))
     if not sequence:
         raise UsageError(f"The columns are {listed(table.columns)}. Name one of them sequence_id.")
-    table = _without_footer(table)
     ids = _ids(table[sequence])
     scores = pd.Series(numbers(table[score]) if score else np.nan, table.index)
     if rank:
@@ -159,7 +158,6 @@ def _from_wide(table: pd.DataFrame) -> pd.DataFrame:
         ranked = sorted(places, key=places.__getitem__)
     if not sequence or not ranked:
         raise UsageError(f"The columns are {listed(table.columns)}, not {', '.join(LONG)} nor those of a submission.")
-    table = _without_footer(table)
     ids = _ids(table[sequence])
     if (again := ids.duplicated()).any():
         raise bad_cell(table[sequence], again, "already has a row. Give each query one.")
@@ -172,19 +170,13 @@ def _from_wide(table: pd.DataFrame) -> pd.DataFrame:
 def _without_heading(table: pd.DataFrame) -> pd.DataFrame:
     """Drops a header of unusual names: words over a column of numbers."""
     numeric = np.column_stack([texts(column).str.isdecimal() for _, column in table.head(100).items()])
-    return table.iloc[1:] if len(table) > 1 and (numeric[1:].all(axis=0) & ~numeric[0]).any() else table
-
-
-def _without_footer(table: pd.DataFrame) -> pd.DataFrame:
-    if table.empty:
-        raise UsageError("There are no rows below the header.")
-    return table
+    return table.iloc[1:] if len(table) > 1 and numeric[1:].all(axis=0).any() and not numeric[0].any() else table
 
 
 def _ids(column: pd.Series) -> pd.Series:
     found = labels(column)
     if (missing := found.codes < 0).any():
-        raise UsageError(f"{column.name!r} is empty on {column.index.name} {column.index[missing.argmax()]}.")
+        raise UsageError(f"{column.name!r} is empty on {place_of(column.index, int(missing.argmax()))}.")
     return pd.Series(pd.array(found.texts, str).take(found.codes), column.index)
 
 

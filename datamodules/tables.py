@@ -29,9 +29,14 @@ def read_table(source: Source, names: Collection[str] = (), *, lines: bool = Fal
 
     With `lines`, a file of lines `id item item ...` is taken too, as the columns sequence_id and item_id.
     """
-    if isinstance(source, pd.DataFrame):
-        return _typed(source, "DataFrame")
-    path, wanted = Path(source), {fold(name) for name in names} - {""}
+    wanted = {fold(name) for name in names} - {""}
+    table = _typed(source, "DataFrame") if isinstance(source, pd.DataFrame) else _read(Path(source), wanted, lines)
+    if table.empty:
+        raise UsageError("The table has no rows.")
+    return table
+
+
+def _read(path: Path, wanted: set[str], lines: bool) -> pd.DataFrame:
     if path.is_dir():
         return _read_parquet(path)
     data = unpack(path.read_bytes())
@@ -69,7 +74,7 @@ def _read_workbook(data: bytes, wanted: set[str]) -> pd.DataFrame:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data), load_merged_cells=False)
         sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
     except CalamineError as error:
         raise UsageError(f"The workbook cannot be read: {error}.") from None

@@ -1,12 +1,10 @@
 """A column of dates, epochs or counters, to int64."""
 
 import re
-import warnings
 from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
 
 from datamodules.cells import bad_cell, not_a_number, present, try_numbers
 from datamodules.errors import UsageError, unknown
@@ -28,7 +26,11 @@ _ORDERS = {"day-first": (2, 1, 0), "month-first": (2, 0, 1), "year-first": (0, 1
 _SHORT_DATE = r"^\d{1,2}[./-] ?\d{1,2}[./-] ?(?:\d{4}|\d{2})\b"
 _COMPACT_DATES = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _TIME_OF_DAY = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[AaPp][Mm])?"
-_MAX_FORMATS = 8
+_CLOCK = rf"{_TIME_OF_DAY} ?(?:[+-]\d\d:?\d\d)?"
+_PLAIN_DAY = (
+    r"\d{4}\W\d\d?\W\d\d?|(?:[a-z]+\W+){1,2}\d\d?(?:st|nd|rd|th)?\W+\d{4}|(?:[a-z]+\W+)?\d\d?\W*[a-z]+\W*\d{2,4}"
+)
+"""A day that starts with its year or spells its month, and so cannot be mistaken."""
 _DATE_NAME = re.compile("date|stamp|check", re.IGNORECASE)
 _SERIALS, _SERIAL_OF_1970 = (36526, 54789), 25569
 """The years 2000 to 2049 as the day numbers that a spreadsheet leaves of its dates."""
@@ -144,13 +146,10 @@ def _from_text(written: pd.Series, form: str | None) -> Times:
     if written.head(100).str.fullmatch(r"[+-]?[\d,]*\.?[\d,]*").mean() > 0.5:
         raise not_a_number(written)
     text, form = _year_first(written, form)
-    text = text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
+    text = text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True).str.replace(" ?(UTC|GMT)", "", regex=True)
     values = _nanoseconds(written, _parse(text, "ISO8601"))
-    for _ in range(_MAX_FORMATS):
-        left = values == NO_TIME
-        if not left.any() or (pattern := _pattern_of(text[left].iloc[0])) is None:
-            break
-        values[left] = _nanoseconds(written[left], _parse(text[left], pattern))
+    if (left := values == NO_TIME).any():
+        values[left] = _nanoseconds(written[left], _parse_freely(text[left]))
     if (values == NO_TIME).any():
         raise bad_cell(written, values == NO_TIME, "is not a date or a number. Mend it, or pass --time-format.")
     return Times(values, "date", format=form)
@@ -186,11 +185,15 @@ def _iso(parts: list[str], order: str) -> str:
         return ""
 
 
-def _pattern_of(text: str) -> str | None:
-    """The pattern of a date that spells its month or starts with its year, and so cannot be mistaken."""
-    with warnings.catch_warnings(action="ignore"):
-        pattern = guess_datetime_format(text)
-    return pattern if pattern and "%d" in pattern and re.search(r"^%Y\W*%m|%[bB]", pattern) else None
+def _parse_freely(text: pd.Series) -> pd.Series:
+    """The free parser is slow, so it sees each distinct day and each distinct time of day once."""
+    days = text.str.replace(rf"(?:T| at )?{_CLOCK}", " ", regex=True).str.strip(" ,")
+    days = days.where(days.str.fullmatch(_PLAIN_DAY, case=False), "")
+    clocks = "1970-01-01 " + text.str.extract(f"({_CLOCK})", expand=False).fillna("0:00")
+    day, clock = (
+        _parse(pd.Series(distinct), "mixed").array[codes] for codes, distinct in (days.factorize(), clocks.factorize())
+    )
+    return pd.Series(day + (clock - pd.Timestamp(0, tz="UTC")))
 
 
 def _parse(text: pd.Series, pattern: str) -> pd.Series:
