@@ -64,8 +64,8 @@ class SequenceDataModule(LightningDataModule):
         self.n_steps = int(np.clip(round(n_slots / batch_size), 1, self.layout.n_rows))
 
         weights = np.sqrt(events.counts[self.encoder.classes[: self.shape.n_trained]])
-        self._expected_draws = options.negatives * weights / weights.sum()
-        self._draws_up_to = np.cumsum(self._expected_draws)
+        self._chances = inclusion_chances(weights, options.negatives)
+        self._draws_up_to = np.cumsum(self._chances)
         self._plan: tuple[int, Rows, list[np.ndarray]] | None = None
 
     @property
@@ -92,6 +92,9 @@ class SequenceDataModule(LightningDataModule):
         predicted = (rows.events != PADDING) & (targets < self.shape.n_trained)
         if self.options.objective == "masked":
             predicted &= self._masks(rows, random)
+        # A CPU's bf16 products are compiled for each new size, so about 1% of the targets sit the epoch out.
+        slots = np.flatnonzero(predicted)
+        predicted.flat[random.choice(slots, _surplus(len(slots)), replace=False)] = False
         weight = world / max(int(predicted.sum()), 1)
         # A device without a row of its own still takes a step, on a row with nothing to predict.
         own = slice(rank, None, world) if rank < len(targets) else slice(1)
@@ -118,11 +121,26 @@ class SequenceDataModule(LightningDataModule):
         return masks.reshape(rows.positions.shape)
 
     def _negatives(self, random: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """A systematic sample by the root of popularity: an item's chance is its expected draws, capped at 1."""
+        """A systematic sample by the root of popularity: always as many items, and none twice."""
         points = np.arange(self.options.negatives if self.shape.sampled else 0) + random.random()
-        tokens = np.unique(np.searchsorted(self._draws_up_to[:-1], points))
-        chances = np.minimum(self._expected_draws[tokens], 1)
-        return torch.from_numpy(tokens), torch.from_numpy(np.log(chances)).float()
+        tokens = np.searchsorted(self._draws_up_to[:-1], points[points < self._draws_up_to[-1]])
+        return torch.from_numpy(tokens), torch.from_numpy(np.log(self._chances[tokens])).float()
+
+
+def inclusion_chances(weights: np.ndarray, size: int) -> np.ndarray:
+    """Chances in proportion to the weights that add up to `size`, with none above 1."""
+    certain = np.zeros(len(weights), dtype=bool)
+    while not certain.all():
+        chances = np.where(certain, 1, weights * (size - certain.sum()) / weights[~certain].sum())
+        if chances.max() <= 1:
+            return chances
+        certain |= chances >= 1
+    return np.ones(len(weights))
+
+
+def _surplus(count: int) -> int:
+    """What must go for a count to have at most six significant bits."""
+    return count % 2 ** max(count.bit_length() - 6, 0)
 
 
 class _Steps(Dataset):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -56,10 +55,3 @@ class Vocabulary:
     def encode(self, ids: Ids) -> np.ndarray:
         """The int32 code of each id, or UNKNOWN."""
         return self._index.get_indexer(pd.Index(ids, dtype=object)).astype(np.int32)
-
-    def save(self, path: Path) -> None:
-        pd.DataFrame({"item_id": self.ids}).to_parquet(path)
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        return cls(pd.read_parquet(path)["item_id"].to_numpy(dtype=object))

@@ -87,7 +87,7 @@ def blend(
         marks = load_file(first.path / "trained.safetensors")["marks"]
         arrays = {name: form for run in opened for name, form in run.record.arrays.items()}
         record = first.record.model_copy(update=changes | {"columns": config.columns(), "arrays": arrays})
-        write_run(folder, record, dump_spec(config, settings), metrics, first.vocabulary, marks)
+        write_run(folder, record, dump_spec(config, settings), metrics, first.items, marks)
     return Run(Path(out))
 
 

@@ -32,12 +32,16 @@ def evaluation(metrics: Mapping[str, Any]) -> str:
     return f"{protocol(metrics)}\n{table([(name, f'{metrics[name]:.7f}') for name in names])}"
 
 
+def score_columns(metrics: Mapping[str, Any]) -> list[str]:
+    chosen, k = metrics["metric"], metrics["metric"].partition("@")[2]
+    usual = [chosen, f"hr@{k}", f"ndcg@{k}", f"mrr@{k}", f"rare_{chosen}", f"coverage@{k}"]
+    return [name for name in dict.fromkeys([*usual, "kdd_ndcg@50_full", "kdd_ndcg@50_half"]) if name in metrics]
+
+
 def leaderboard(metrics: Mapping[str, Any]) -> str:
     if "leaderboard" not in metrics:
         return protocol(metrics)
-    chosen, k = metrics["metric"], metrics["metric"].partition("@")[2]
-    usual = [chosen, f"hr@{k}", f"ndcg@{k}", f"mrr@{k}", f"rare_{chosen}", f"coverage@{k}"]
-    names = [name for name in dict.fromkeys([*usual, "kdd_ndcg@50_full", "kdd_ndcg@50_half"]) if name in metrics]
+    chosen, names = metrics["metric"], score_columns(metrics)
     rows: list[list[str]] = [["model", *names, f"lead in {chosen} (95%)"]]
     for name, row in metrics["leaderboard"].items():
         lead = "" if row["role"] == "model" else "{:+.4f} to {:+.4f}".format(*row["lead_interval"])

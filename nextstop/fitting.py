@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from datamodules.errors import UsageError
 from datamodules.events import Events, Fold, fingerprint
 from datamodules.log import Log
@@ -197,7 +199,9 @@ def _fit_and_write(
     if tracker:
         overall = {f"overall/{name}": value for name, value in metrics.items() if isinstance(value, float)}
         tracker.summarise(overall, every_run=True)
-    write_run(job.folder, record, dump_spec(spec.config, run), metrics, log.vocabulary, marks_of(events))
+    titles = log.titles if len(log.titles) else ""
+    items = pd.DataFrame({"item_id": log.vocabulary.ids, "events": events.counts, "title": titles})
+    write_run(job.folder, record, dump_spec(spec.config, run), metrics, items, marks_of(events))
     return final
 
 

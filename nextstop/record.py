@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from datamodules.errors import UsageError
 from datamodules.events import Schema, save_arrays
 from datamodules.options import Column, DataOptions, Options, SplitName
-from datamodules.vocabulary import Vocabulary
 from nextstop import __version__
 from nextstop.folder import RECORD, partial_of
 from zoo.config import ModelConfig
 
 FORMAT = 1
+SWEEP_RESULTS = "sweep.json"
 
 
 class Record(Options):
@@ -45,11 +46,12 @@ def label_of(config: ModelConfig, split: SplitName) -> str:
 
 
 def write_run(
-    folder: Path, record: Record, spec: str, metrics: Mapping[str, Any], vocabulary: Vocabulary, marks: np.ndarray
+    folder: Path, record: Record, spec: str, metrics: Mapping[str, Any], items: pd.DataFrame, marks: np.ndarray
 ) -> None:
+    """`items` has a row for each item code: `item_id`, `events` and `title`."""
     (folder / "config.yaml").write_text(spec, "utf-8")
     (folder / "metrics.json").write_text(json.dumps(metrics, indent=1))
-    vocabulary.save(folder / "items.parquet")
+    items.to_parquet(folder / "items.parquet")
     save_arrays({"marks": np.sort(marks, axis=None)}, folder / "trained.safetensors")
     (folder / RECORD).write_text(record.model_dump_json(indent=1), "utf-8")
 

@@ -54,7 +54,8 @@ class Run:
         with self._reading():
             self.record = read_record(path)
             self.metrics: dict[str, Any] = json.loads((path / "metrics.json").read_bytes())
-            self.vocabulary = Vocabulary.load(path / "items.parquet")
+            self.items = pd.read_parquet(path / "items.parquet")
+            self.vocabulary = Vocabulary(self.items["item_id"].to_numpy(dtype=object))
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -198,14 +199,10 @@ class Run:
         table = {
             "sequence_id": pd.array(ids, dtype="str").take(rows),
             "rank": columns + 1,
-            "item_id": self._item_ids.take(ranking.items[rows, columns]),
+            "item_id": self.items["item_id"].array.take(ranking.items[rows, columns]),
             "score": ranking.scores[rows, columns],
         }
         return pd.DataFrame(table)
-
-    @cached_property
-    def _item_ids(self) -> Any:
-        return pd.array(self.vocabulary.ids, dtype="str")
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

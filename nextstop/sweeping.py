@@ -18,12 +18,13 @@ from datamodules.options import DataOptions
 from datamodules.reading import read_log
 from datamodules.tables import Source
 from nextstop import plugins as plugin_files
+from nextstop.context import FitContext
 from nextstop.fitting import folds_for, prepare, rules_for, run_settings
 from nextstop.leaderboard import Leaderboard
 from nextstop.machine import using_threads
 from nextstop.monitor import Monitor
 from nextstop.processes import child
-from nextstop.record import FORMAT, label_of
+from nextstop.record import FORMAT, SWEEP_RESULTS, label_of
 from nextstop.settings import Resources
 from nextstop.specs import Overrides, dump_spec, with_overrides
 from nextstop.trials import STORAGE_VARIABLE, Plan, run_trials
@@ -32,7 +33,7 @@ from sweeps.storage import Storage
 from sweeps.study import Study
 from zoo.config import ModelConfig
 
-RESULTS, MARK = "sweep.json", "study.json"
+MARK = "study.json"
 TRIALS_SHARE = 0.7
 MOST_TRIALS, MOST_WORKERS = 100_000, 256
 
@@ -115,7 +116,7 @@ def sweep(
         }
         (folder / "best.yaml").write_text(dump_spec(configs["best"], run_settings(log, rules, settings.folds)), "utf-8")
         study.table().to_csv(folder / "trials.csv", index=False)
-        (folder / RESULTS).write_text(json.dumps(results, indent=1))
+        (folder / SWEEP_RESULTS).write_text(json.dumps(results, indent=1))
     return results
 
 
@@ -159,7 +160,7 @@ def _run_workers(handover: Path, count: int, url: str | None, share_gpus: bool) 
             raise ChildProcessError("Every worker of the sweep failed. Repeat the command to go on.")
 
 
-def _score_outer(configs: dict[str, ModelConfig], context: Any, log: Log, outer: Fold) -> dict[str, Any]:
+def _score_outer(configs: dict[str, ModelConfig], context: FitContext, log: Log, outer: Fold) -> dict[str, Any]:
     best = context.fit("best", configs["best"], outer.visible, share=0.5)
     board = Leaderboard("best", context.metric, len(log.vocabulary))
     board.score_fold(log, outer, best, {"defaults": context.fit("defaults", configs["defaults"], outer.visible)})

@@ -9,7 +9,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 UPDATES_PER_EPOCH = 32
-SMALLEST_GAIN = 0.002
+SMALLEST_GAIN = 0.004
 FEWEST_STEPS_OF_PATIENCE = 150
 
 
@@ -71,8 +71,12 @@ class Checks(Callback):
 
     @property
     def best_epoch(self) -> int:
-        """From 1. Of equal scores the latest counts."""
-        return len(self.scores) - self.scores[::-1].index(max(self.scores))
+        """From 1. A gain too small to be worth a longer refit does not count."""
+        best = 0
+        for index, score in enumerate(self.scores):
+            if score > self.scores[best] * (1 + SMALLEST_GAIN):
+                best = index
+        return best + 1
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         with self.averaging.applied(module):
@@ -85,9 +89,6 @@ class Checks(Callback):
         module.log("score", self.scores[-1], rank_zero_only=True)
         trainer.should_stop |= self._exhausted(trainer)
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        trainer.should_stop |= self._exhausted(trainer)  # resumed from the very last epoch
-
     def restore_best(self, module: LightningModule) -> None:
         if self.best:
             _assign(module, self.best)
@@ -97,7 +98,7 @@ class Checks(Callback):
             return False
         done = len(self.scores)
         wait = max(self.patience, done // 5, min(10, int(FEWEST_STEPS_OF_PATIENCE // trainer.num_training_batches)))
-        return done > wait and max(self.scores[-wait:]) <= max(self.scores[:-wait]) * (1 + SMALLEST_GAIN)
+        return done - self.best_epoch >= wait
 
     def state_dict(self) -> dict[str, Any]:
         return {"scores": self.scores, "best": self.best}

@@ -17,7 +17,7 @@ class Training(Options):
     patience: int = Field(3, ge=1)
     """Epochs without a gain before stopping; a fifth of the epochs so far, if that is more."""
     learning_rate: float = Field(4e-3, gt=0)
-    weight_decay: float = Field(0.1, ge=0)
+    weight_decay: float = Field(0.3, ge=0)
     schedule: Literal["constant", "linear", "one_cycle", "steps"] = "constant"
     """How the rate falls over a set number of epochs. Early stopping has no end in view, so keeps it constant."""
     averaging: float = Field(0.2, ge=0, le=0.5)
@@ -55,7 +55,7 @@ class NetworkConfig(ModelConfig, InputOptions):
 class TransformerConfig(NetworkConfig):
     layers: int = Field(2, ge=1, le=64)
     heads: int = Field(2, ge=1)
-    expansion: int = Field(4, ge=1, le=16)
+    expansion: int = Field(2, ge=1, le=16)
     """The feed-forward layer's size, in widths."""
 
     @model_validator(mode="after")
@@ -74,7 +74,7 @@ class SasRecConfig(TransformerConfig):
 class XLNetConfig(TransformerConfig):
     network = "zoo.networks.xlnet:XLNetSmf"
     kind: str = "xlnet_smf"
-    block_dropout: float = Field(0.1, ge=0, lt=1)
+    block_dropout: float = Field(0.0, ge=0, lt=1)
     """Dropout inside XLNet's blocks. `dropout` acts on the event vectors."""
 
 

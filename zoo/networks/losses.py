@@ -53,14 +53,15 @@ class _SoftmaxLoss(torch.autograd.Function):
             biases = None if biases is None else biases.to(dtype)
             for start in range(0, len(sessions), size):
                 rows = slice(start, start + size)
-                own = columns[rows, None]
+                # Indexing, because `scatter_` copies a whole bf16 tensor on a CPU.
+                own = torch.arange(len(columns[rows]), device=columns.device), columns[rows]
                 logits = torch.nn.functional.linear(sessions[rows], vectors, biases)
-                logits.scatter_(1, own, target_logits[rows, None])
+                logits[own] = target_logits[rows]
                 probabilities = torch.softmax(logits, dim=1, out=logits)
-                chances[rows] = probabilities.gather(1, own)[:, 0]
+                chances[rows] = probabilities[own]
                 if observe:
                     observe(probabilities)
-                probabilities.scatter_(1, own, 0)
+                probabilities[own] = 0
                 session_grads[rows] = probabilities @ vectors
                 vector_grads += probabilities.T @ sessions[rows]
                 if bias_grads is not None:

@@ -42,6 +42,10 @@ class XLNetSmf(Network[XLNetConfig]):
 
     def encode(self, batch: Batch) -> Tensor:
         states = self.items(batch.tokens)
+        if self.config.objective == "masked":
+            # A masked slot starts from the item before it, as masked too, rather than having to learn to find it.
+            follows = (batch.tokens == self.shape.blank) & (batch.positions > 0)
+            states = states + states.roll(1, dims=1) * follows[..., None]
         if self.join:
             states = states + self.join(torch.cat(self.side(batch.features), dim=1)).view(states.shape)
         # One mask holds padding, packing and causality: XLNet's own causal mode fails on padded batches.

@@ -7,3 +7,6 @@ members:
 run: {split: folds, metric: hr@4}
 search:
   evenness: {low: 0.0, high: 1.0}
+  members.mlp.dropout: {choices: [0.1, 0.2, 0.3, 0.5]}
+  members.gru.dropout: {choices: [0.1, 0.2, 0.3, 0.5]}
+  members.xlnet.dropout: {choices: [0.1, 0.2, 0.3, 0.5]}

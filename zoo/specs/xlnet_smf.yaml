@@ -4,6 +4,7 @@ objective: masked
 trip_features: true
 rare: null
 reverse: null
+train: {learning_rate: 0.002}
 search:
   width: {choices: [32, 64, 128]}
   layers: {low: 1, high: 3}

@@ -1,0 +1,130 @@
+"""Packing, batches, reversal and the trip features."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from datamodules.batches import make_batch
+from datamodules.input_options import InputOptions
+from datamodules.packing import PADDING, Layout, Windows
+from datamodules.reading import read_log
+from datamodules.sequences import SequenceDataModule, reversed_copies
+from datamodules.splits import finished, split
+from datamodules.trip_features import COUNTING_FOLDS, RECIPES, Trips, TripStatistics
+from datamodules.vocabulary import scramble
+from tests.support import clicks
+
+TRIPS = read_log(None).events
+OPTIONS = InputOptions(trip_features=True, reverse=None)
+
+
+def with_city(events, rows, like):
+    """These stops moved to the city and country of another."""
+    items, countries = events.items.copy(), events.columns["hotel_country"].copy()
+    items[rows], countries[rows] = items[like], countries[like]
+    return replace(events, items=items, columns={**events.columns, "hotel_country": countries})
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_packing_places_every_event_once_with_little_padding(seed):
+    offsets = np.cumsum([0, *np.random.default_rng(seed).geometric(0.1, 2000)])
+    windows = Windows.tiling(offsets[:-1], offsets[1:], 30)
+    rows = Layout.of(windows.lengths).fill(windows)
+    assert sorted(rows.events[rows.events != PADDING]) == list(range(offsets[-1]))
+    assert (rows.events == PADDING).mean() < 0.02
+    assert (rows.positions[np.isin(rows.events, offsets)] == 0).all()
+    assert (np.diff(rows.events)[rows.positions[:, 1:] > 0] == 1).all()
+
+
+@pytest.mark.parametrize("objective", ["causal", "masked"])
+def test_devices_share_one_global_batch(objective):
+    data = SequenceDataModule(TRIPS, OPTIONS.model_copy(update={"objective": objective}))
+    whole, shares = data.step(1, 2), [data.step(1, 2, rank, 64) for rank in range(64)]
+    assert not len(shares[-1].targets)
+    assert torch.equal(torch.cat([share.targets for share in shares]).sort().values, whole.targets.sort().values)
+    assert not torch.equal(data.step(2, 2).batch.tokens, whole.batch.tokens)
+
+
+def test_reversal_is_for_trips_and_stays_in_its_fold():
+    assert not len(reversed_copies(read_log(clicks(9)).events, OPTIONS))
+    for fold in split(TRIPS, "folds"):
+        copies, visible = reversed_copies(fold.visible, OPTIONS), fold.visible
+        assert set(copies.keys) == set(visible.keys[finished(visible) & (visible.lengths > 1)])
+        assert not set(copies.keys) & set(fold.held_out.queries.history.keys)
+    copy, original = copies.take(slice(1)), visible.take(np.flatnonzero(visible.keys == copies.keys[0]))
+    for name in ("items", "times", "columns.checkout"):
+        np.testing.assert_array_equal(copy.arrays()[name], original.arrays()[name][::-1])
+
+
+def test_every_trip_feature_is_on_for_booking_and_none_that_needs_more_than_items_elsewhere():
+    assert {feature.name for feature in SequenceDataModule(TRIPS, OPTIONS).shape.features} >= set(RECIPES)
+    plain = SequenceDataModule(read_log(clicks(9)).events, OPTIONS)
+    assert [feature.name for feature in plain.shape.features] == ["position", "first_item"]
+    assert not plain.encoder.needs()
+
+
+def test_a_poisoned_held_out_city_changes_no_feature_or_count():
+    held = np.isin(TRIPS.keys, split(TRIPS, "folds")[0].held_out.queries.history.keys)
+    made = []
+    for events in (TRIPS, with_city(TRIPS, TRIPS.offsets[1:][held] - 1, like=0)):
+        fold = split(events, "folds")[0]
+        data = SequenceDataModule(fold.visible, OPTIONS)
+        made.append([data.encoder.arrays, data.encoded, data.encoder.encode(fold.held_out.queries)[0]])
+    np.testing.assert_equal(*made)
+
+
+@pytest.mark.parametrize("objective", ["masked", "causal"])
+@pytest.mark.parametrize("stop", [0, 1, 3])
+def test_a_hidden_stops_city_changes_no_input(objective, stop):
+    """Masked: at any position of its trip. Causal: up to the slot that predicts it."""
+    options = OPTIONS.model_copy(update={"objective": objective})
+    trip = np.flatnonzero(TRIPS.lengths >= 5)[0]
+    start, causal = TRIPS.offsets[trip], objective == "causal"
+    row = start + stop + causal
+    elsewhere = np.flatnonzero(TRIPS.columns["hotel_country"] != TRIPS.columns["hotel_country"][row])[0]
+    window = Windows(np.array([start + causal]), np.array([stop + 1 if causal else TRIPS.lengths[trip]]))
+    rows, batches = Layout.of(window.lengths).fill(window), []
+    for events in (TRIPS, with_city(TRIPS, row, elsewhere)):
+        data = SequenceDataModule(events, options)
+        batch = make_batch(data.encoder, data.encoded, rows, rows.events == row)
+        # Numbers are standardised over the whole log, which one stop moves by a hair.
+        batches.append({"tokens": batch.tokens, **batch.features})
+    torch.testing.assert_close(*batches, atol=2e-3, rtol=0)
+
+
+def test_the_features_equal_their_plain_definitions():
+    trips, events = Trips(TRIPS, OPTIONS), TRIPS
+    frame = pd.DataFrame({"trip": events.owners, "city": events.items, "country": trips.region})
+    frame["in"], frame["out"] = pd.to_datetime(events.times), pd.to_datetime(events.columns["checkout"])
+    frame["user"], by_trip = events.traits["user"][events.owners], frame.groupby("trip")
+    expected = {
+        "weekday": frame["in"].dt.day_of_week,
+        "week": frame["in"].dt.isocalendar().week - 1,
+        "month": frame["in"].dt.month - 1,
+        "season": frame["in"].dt.quarter - 1,
+        "weekend": frame["in"].dt.day_of_week >= 5,
+        "nights": (frame["out"] - frame["in"]).dt.days,
+        "gap": (frame["in"] - by_trip["out"].shift()).dt.days.fillna(-1),
+        "first_item": by_trip["city"].transform("first").where(by_trip.cumcount() > 0, -1),
+    }
+    for name, values in expected.items():
+        np.testing.assert_array_equal(RECIPES[name].compute(trips), values.to_numpy(int), name)
+
+    statistics = TripStatistics.of(trips, list(RECIPES))
+    found = {name: statistics.look_up(trips, name, True) for name, recipe in RECIPES.items() if not recipe.compute}
+    frame["fold"], frame["month"] = scramble(events.keys)[events.owners] % COUNTING_FOLDS, expected["month"]
+    frame["start"], frame["end"] = by_trip["in"].transform("min"), by_trip["in"].transform("max")
+    for row in [*np.flatnonzero(found["past_trips"])[::50], *range(0, len(frame), 2000)]:
+        own = frame.iloc[row]
+        past = frame[(frame["user"] == own["user"]) & (frame["end"] < own["start"])]
+        totals = [len(past), *(past[column].nunique() for column in ("trip", "city", "country"))]
+        assert [found[f"past_{name}"][row] for name in ("events", "trips", "items", "regions")] == totals
+        alike = frame[
+            (frame["fold"] != own["fold"]) & (frame[["month", "country"]] == own[["month", "country"]]).all(axis=1)
+        ]
+        chance = ((alike["city"] == own["city"]).sum() + 0.1) / (len(alike) + 10)
+        assert found["p_month_region"][row] == pytest.approx(-np.log(chance))
+    assert found["past_trips"].any()

@@ -1,0 +1,68 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from datamodules.events import Events
+from datamodules.reading import read_log
+from datamodules.splits import allows_repeats, default_split, finished, inner_fold, sample, split
+from tests.support import clicks
+
+
+def numbered(seed):
+    """A random log with tied times, in which each event is an item of its own."""
+    events = read_log(clicks(80, seed=seed)).events
+    events = events.take(slice(None), np.random.default_rng(seed).integers(1, events.lengths + 1))
+    schema = events.schema.model_copy(update={"n_items": len(events)})
+    return replace(events, schema=schema, items=np.arange(len(events), dtype=np.int32), times=events.times // 10**13)
+
+
+@pytest.mark.parametrize("name", ["time", "last", "folds"])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_target_is_never_visible_and_its_history_is_all_that_precedes_it(name, seed):
+    events = numbered(seed)
+    outer = split(events, name, seed)
+    for fold in [*outer, inner_fold(outer[0].visible, name, seed)]:
+        history, targets = fold.held_out.queries.history, fold.held_out.targets
+        assert not np.isin(targets, fold.visible.items).any()
+        np.testing.assert_array_equal(history.lengths, events.positions[targets])
+        np.testing.assert_array_equal(history.items[history.offsets[1:] - 1], targets - 1)
+        assert len(set(history.keys)) == len(targets)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_time_split_fits_only_on_what_precedes_the_cut(seed):
+    events = numbered(seed)
+    (fold,) = split(events, "time", seed)
+    cut = np.delete(events.times, fold.visible.items).min()
+    assert fold.visible.times.max() < cut <= events.times[fold.held_out.targets].min()
+    assert 0.85 < len(fold.visible) / len(events) <= 0.9
+    assert len(fold.held_out) == ((events.times[events.offsets[1:] - 1] >= cut) & (events.lengths > 1)).sum()
+
+
+def test_folds_hold_each_finished_trip_out_once_and_always_show_the_test_trips():
+    events = read_log(None).events
+    folds, open_trips = split(events, "folds"), set(events.keys[~finished(events)])
+    held = np.concatenate([fold.held_out.queries.history.keys for fold in folds])
+    assert open_trips and sorted(held) == sorted(events.keys[finished(events) & (events.lengths > 1)])
+    for fold in folds:
+        assert open_trips <= set(fold.visible.keys)
+        assert not set(fold.visible.keys) & set(fold.held_out.queries.history.keys)
+        assert "checkout" in fold.held_out.queries.coming and "hotel_country" not in fold.held_out.queries.coming
+
+
+def test_defaults():
+    frame = clicks(20)
+    logs = [read_log(source).events for source in (frame, frame.drop(columns="timestamp"), None)]
+    assert list(map(default_split, logs)) == ["time", "last", "folds"]
+
+
+def test_the_repeat_policy_does_not_look_at_targets():
+    events = Events.from_lists([[0, 1, 2, 0]] * 9, 3)
+    assert [allows_repeats(events, name) for name in ("none", "last", "folds")] == [True, False, False]
+
+
+def test_a_sample_is_seeded():
+    held_out = split(numbered(0), "last")[0].held_out
+    first, again, other = (sample(held_out, 10, seed).targets.tolist() for seed in (0, 0, 1))
+    assert len(first) == 10 and first == again != other

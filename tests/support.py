@@ -1,0 +1,64 @@
+"""Small synthetic logs and shortcuts that many tests share."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from datamodules.options import Options
+from nextstop.context import Job, Rules
+from nextstop.monitor import Monitor
+from nextstop.processes import Team
+from zoo.metrics import Metric
+from zoo.store import Store
+
+ROOT = Path(__file__).parent.parent
+CLI = [sys.executable, str(ROOT / "cli.py")]
+SMALL = {"width": 16, "hidden": 32, "layers": 1, "size": 1, "trees": 8, "samples": 2, "max_epochs": 3, "rare": 0}
+
+
+def clicks(n_sequences=300, n_items=60, seed=0, longest=12):
+    """Shoppers who mostly step on to one of the next three items."""
+    random, rows = np.random.default_rng(seed), []
+    for sequence in range(n_sequences):
+        item, moment = random.integers(n_items), 1_700_000_000 + random.integers(10**6)
+        for _ in range(random.integers(4, longest)):
+            rows.append((f"s{sequence}", f"i{item}", moment))
+            item = (item + random.choice([1, 2, 3, 17], p=[0.6, 0.2, 0.1, 0.1])) % n_items
+            moment += random.integers(60, 6000)
+    return pd.DataFrame(rows, columns=["session_id", "item_id", "timestamp"])
+
+
+def shrunk(options):
+    """The same config with every size small."""
+    if isinstance(options, dict):
+        return {name: shrunk(value) for name, value in options.items()}
+    if not isinstance(options, Options):
+        return options
+    values = shrunk(dict(options))
+    values |= {name: min(values[name], most) for name, most in SMALL.items() if values.get(name)}
+    return options.model_copy(update=values | ({"epochs": min(values["epochs"], 2)} if values.get("epochs") else {}))
+
+
+def context_in(folder, split="last", repeats=False, seed=0, devices=None):
+    rules = Rules(split=split, metric=Metric("ndcg", 10), repeats=repeats, seed=seed)
+    return Job(folder, rules, Monitor(folder / "logs", quiet=True), Store(folder / "stages"), Team(devices)).context()
+
+
+def command(*words, status=0, **options):
+    """Runs the command line in a process of its own."""
+    done = subprocess.run([*CLI, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.time() + seconds
+    while not (result := condition()):
+        assert time.time() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result

@@ -1,0 +1,95 @@
+"""Every built-in spec meets the one contract."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from datamodules.events import Events, Queries
+from datamodules.reading import read_log
+from datamodules.splits import split_last
+from nextstop.specs import built_in, dump_spec, load_spec, with_overrides
+from sweeps.space import extremes, space_of
+from tests.support import clicks, context_in, shrunk
+from zoo.store import Store
+from zoo.topk import NO_ITEM
+
+EVENTS = read_log(clicks()).events
+FOLD = split_last(EVENTS)
+QUERIES, K = FOLD.held_out.queries.take(np.arange(40)), 10
+
+
+@pytest.fixture(scope="module", params=list(built_in()))
+def fitted(request, tmp_path_factory):
+    folder, config = tmp_path_factory.mktemp(request.param), shrunk(load_spec(request.param).config)
+    return context_in(folder).fit("model", config, FOLD.visible), config, folder
+
+
+def test_lists_are_full_distinct_ordered_and_unseen(fitted):
+    items, scores = fitted[0].top_k(QUERIES, K)
+    assert (np.diff(scores, axis=1) <= 0).all() and np.isfinite(scores).all()
+    for row, seen in zip(items, np.split(QUERIES.history.items, QUERIES.history.offsets[1:-1]), strict=True):
+        assert len(set(row) - set(seen) - {NO_ITEM}) == K
+
+
+def test_scoring_candidates_agrees_with_the_top_k(fitted):
+    items, scores = fitted[0].top_k(QUERIES, 3)
+    np.testing.assert_allclose(fitted[0].score(QUERIES, items), scores, rtol=1e-4, atol=1e-6)
+    assert np.isneginf(fitted[0].score(QUERIES, np.full((len(QUERIES), 1), NO_ITEM))).all()
+
+
+def test_a_query_scores_the_same_alone_and_in_any_batch(fitted):
+    together = fitted[0].top_k(QUERIES, K)
+    for rows in ([7], [31, 2, 7], np.arange(len(QUERIES))[::-1]):
+        items, scores = fitted[0].top_k(QUERIES.take(np.array(rows)), K)
+        np.testing.assert_allclose(scores, together.scores[rows], rtol=1e-3, atol=1e-6)
+        assert (items == together.items[rows]).mean() > 0.97  # rounding may swap two that all but tie
+
+
+def test_a_reloaded_model_recommends_the_same(fitted):
+    model, _, folder = fitted
+    loaded = Store(folder / "stages").load(model.key)
+    assert loaded is not model
+    np.testing.assert_array_equal(loaded.top_k(QUERIES, K), model.top_k(QUERIES, K))
+    assert not [path for path in (folder / "stages").rglob("*") if path.suffix in (".pkl", ".pt", ".ckpt")]
+
+
+def test_one_seed_gives_one_model_whatever_the_targets_are(fitted, tmp_path):
+    model, config, _ = fitted
+    items = EVENTS.items.copy()
+    items[EVENTS.offsets[1:] - 1] = 0
+    again = context_in(tmp_path).fit("model", config, split_last(replace(EVENTS, items=items)).visible)
+    np.testing.assert_array_equal(again.top_k(QUERIES, K), model.top_k(QUERIES, K))
+
+
+def test_bare_unknown_and_empty_histories_are_answered(fitted):
+    model = fitted[0]
+    items, scores = model.top_k(Queries(Events.from_lists([[3, 4], [3, NO_ITEM, 4], [], [NO_ITEM]], EVENTS.n_items)), K)
+    assert not model.needs()
+    np.testing.assert_allclose(scores[0], scores[1], rtol=1e-3, atol=1e-6)
+    np.testing.assert_array_equal(items[2:], [model.catalogue.by_popularity[:K]] * 2)
+
+
+def test_only_allowed_items_are_recommended(fitted):
+    items = fitted[0].top_k(QUERIES, K, np.arange(EVENTS.n_items) % 2 == 0).items
+    assert (items % 2 == 0).all()
+
+
+def test_probabilities_add_up_to_one_at_most(fitted):
+    if not fitted[0].probabilistic:
+        pytest.skip("its scores are not probabilities")
+    scores = fitted[0].score(QUERIES, np.tile(np.arange(EVENTS.n_items), (len(QUERIES), 1)))
+    assert scores.min() >= 0 and 0 < scores.sum(axis=1).max() <= 1.001
+
+
+def test_the_settled_config_leaves_nothing_to_choose(fitted):
+    assert not fitted[0].settled().needs_checks
+
+
+@pytest.mark.parametrize("name", built_in())
+def test_the_spec_survives_being_written_out_and_has_a_valid_search_space(name, tmp_path):
+    config = load_spec(name).config
+    (tmp_path / "spec.yaml").write_text(dump_spec(config, {}))
+    assert load_spec(tmp_path / "spec.yaml").config == config
+    for key, distribution in space_of(config).items():
+        assert len({with_overrides(config, {key: value}).fingerprint() for value in extremes(distribution)}) > 1

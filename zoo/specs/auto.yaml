@@ -1,0 +1,33 @@
+description: "The one to use: counts, a network and item content propose, and LightGBM and CatBoost rank"
+kind: ranker
+sources:
+  sasrec:
+    candidates: 150
+    model: {extends: sasrec, layers: 1, loss: sampled, train: {max_epochs: 40, patience: 2}}
+  transitions: {model: {extends: transitions}, candidates: 80}
+  item_cf: {model: {extends: item_cf, window: 20, neighbours: 200}, candidates: 60}
+  content: {model: {kind: content}, candidates: 40, needs: content}
+  trending: {model: {extends: popularity, half_life: 0.02}, candidates: 20}
+candidates: 200
+features:
+  sources: true
+  co_occurrence: true
+  embeddings: true
+  content: true
+  popularity: true
+  recent_popularity: true
+  timing: true
+  taste: true
+  repeats: true
+sampling: {negatives: 40, queries: 60000}
+boosters:
+  catboost: {library: catboost, objective: softmax, trees: 500, learning_rate: 0.08}
+  lightgbm: {library: lightgbm, objective: softmax, trees: 200, leaf_rows: 100, feature_share: 0.4, l2: 20}
+shortlist: 50
+fallback: true
+search:
+  boosters.catboost.learning_rate: {low: 0.02, high: 0.2, log: true}
+  boosters.catboost.depth: {low: 4, high: 8}
+  boosters.lightgbm.learning_rate: {low: 0.02, high: 0.2, log: true}
+  boosters.lightgbm.leaves: {low: 8, high: 64, log: true}
+  boosters.lightgbm.weight: {low: 0.25, high: 4.0, log: true}
