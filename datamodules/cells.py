@@ -34,8 +34,10 @@ class Labels(NamedTuple):
         return np.append(self.texts, "")[self.codes]
 
     def take(self, rows: np.ndarray) -> "Labels":
-        """The chosen rows, with only the texts that they use."""
+        """The chosen rows, each at most once, with only the texts that they use."""
         codes = self.codes[rows]
+        if len(codes) == len(self.codes):
+            return Labels(codes, self.texts)
         used = np.bincount(codes + 1, minlength=len(self.texts) + 1)[1:] > 0
         return Labels(np.append(np.cumsum(used) - 1, -1)[codes], self.texts[used])
 
@@ -90,7 +92,7 @@ def labels(column: pd.Series) -> Labels:
     if holds_lists(column):
         raise bad_cell(column, column.map(is_list), "is a list. Give each event a row of its own.")
     codes, distinct = column.factorize()
-    values = pd.Series(np.asarray(distinct) if isinstance(distinct, pd.CategoricalIndex) else distinct)
+    values = pd.Series(np.asarray(distinct) if isinstance(distinct, pd.CategoricalIndex) else distinct).infer_objects()
     if pd.api.types.is_float_dtype(values.dtype):
         precision = np.finfo(getattr(values.dtype, "numpy_dtype", values.dtype)).nmant
         if (rounded := (values.abs() > 2 ** (precision + 1)).to_numpy(bool)).any():

@@ -21,10 +21,12 @@ USERS = _spellings("user customer visitor", "u client member shopper reviewer pe
 ITEMS = _spellings("item product sku asin poi city", "i article movie track song video book venue place location hotel")
 MOMENTS = ["timestamp", "datetime", "eventtime", "eventtimestamp", "ts", "unixtime", "createdat", "starttime"]
 DAYS = ["date", "eventdate", "checkin", "checkindate"]
-COUNTERS = ["timeframe", "order", "step", "position"]
+COUNTERS = ["timeframe", "order", "step"]
 USUAL = frozenset([*SESSIONS, *USERS, *ITEMS, *MOMENTS, *DAYS, *COUNTERS, "time"])
 
-_TIME_LIKE = re.compile(r"(?i:time|date|epoch|^(year|month|week|day|hour|minute|second)s?$|[_ ](at|ts)$)|[a-z]At$")
+_TIME_LIKE = re.compile(
+    r"(?i:time|date|epoch|^(year|month|week|day|hour|minute|second|position|seq)s?$|[_ ](at|ts)$)|[a-z]At$"
+)
 
 
 def fold(name: object) -> str:

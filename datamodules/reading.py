@@ -69,6 +69,11 @@ def _read_rows(
         options = options.model_copy(update=booking.FLAGS)
         columns = {name: column for name, column in columns.items() if name not in booking.DERIVED} | booking.COLUMNS
     roles = Roles.of(list(table.columns), options)
+    if not (contest or options.item or vocabulary is not None) and len(table.columns) > 2 + len(roles.times):
+        order = " and ".join(map(repr, roles.times)) or "the rows"
+        notes.append(
+            f"Taking {roles.sequence!r} as the sequence and {roles.item!r} as the item, in the order of {order}."
+        )
     rows = read_rows(select(table, options.where), roles, options, columns, notes)
     del table
     gap = options.session_gap if roles.times or vocabulary is None else None

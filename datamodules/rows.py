@@ -1,5 +1,6 @@
 """A table to the rows of a log: filtered, typed, and without those that lack an id or a time."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -68,10 +69,7 @@ def read_rows(
         raise UsageError("The model needs the time of each event. Name its column with --time.")
     sequences, items = labels(table[roles.sequence]), labels(table[roles.item])
     for name, found in ((roles.sequence, sequences), (roles.item, items)):
-        if not len(found.texts):
-            raise UsageError(f"The column {name!r} is empty.")
-        if all(text.endswith(".0") for text in found.texts):
-            notes.append(f"The ids in {name!r} end in .0, like {found.texts[0]!r}. Other files must spell them so too.")
+        notes += _doubts(name, found.texts)
     usable = (sequences.codes >= 0) & ((items.codes >= 0) | any(column.known for column in columns.values()))
     if _count_aloud(table.index, ~usable, f"without a value in {roles.sequence!r} or {roles.item!r}", notes):
         table, sequences, items = table[usable], sequences.take(usable), items.take(usable)
@@ -102,6 +100,16 @@ def side_column(values: pd.Series, column: Column, options: DataOptions, event_t
         case "time":
             times = read_times(values, options).values
             return np.where(times == NO_TIME, event_times, times)
+
+
+def _doubts(name: str, ids: np.ndarray) -> list[str]:
+    """Ids stay as they are written, but the user should hear if a program has rewritten them as numbers."""
+    if not len(ids):
+        raise UsageError(f"The column {name!r} is empty.")
+    if all(text.endswith(".0") for text in ids):
+        return [f"The ids in {name!r} end in .0, like {ids[0]!r}. Other files must spell them so too."]
+    rounded = [text for text in ids if "E+" in text and re.fullmatch(r"\d[.,]\d+E\+\d+", text)]
+    return [f"A spreadsheet seems to have rounded ids in {name!r}, such as {text!r}." for text in rounded[:1]]
 
 
 def _count_aloud(places: pd.Index, unusable: np.ndarray, reason: str, notes: list[str]) -> int:

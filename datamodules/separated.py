@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from datamodules.errors import UsageError
 from datamodules.headers import HEAD_ROWS, LINES, header_row, too_many_fields, under_header
@@ -39,7 +40,11 @@ def read_separated(text: str, wanted: set[str], lines: bool) -> pd.DataFrame:
         else:
             separator = "\t"  # there is none, so each line is one field
     rows = [next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in head[header:]]
-    cells = _read_cells(text, separator, 0 if header is None else header + 1, max(map(len, rows)) + 1)
+    skip = 0 if header is None else header + 1
+    body = _below(text, skip).encode()
+    cells = _read_even(body, separator, skip, len(rows[0]))
+    if cells is None:
+        cells = _read_uneven(body, separator, skip, max(map(len, rows)) + 1)
     return under_header(cells, None if header is None else rows[0], f"text separated by {separator!r}")
 
 
@@ -56,11 +61,33 @@ def _separator(lines: list[str]) -> str:
             raise UsageError("This is not a table of fields parted by commas, semicolons, tabs or pipes.") from None
 
 
-def _read_cells(text: str, separator: str, skip: int, width: int) -> pd.DataFrame:
+def _below(text: str, lines: int) -> str:
     start = 0
-    for _ in range(skip):
+    for _ in range(lines):
         start = end.end() if (end := _LINE_END.search(text, start)) else len(text)
-    body = text[start:].encode()
+    return text[start:]
+
+
+def _read_even(body: bytes, separator: str, skip: int, width: int) -> pd.DataFrame | None:
+    """Arrow is several times quicker than pandas, but only for rows of one width, without quotes or padding."""
+    if not width or separator == " " or b'"' in body or f"{separator} ".encode() in body:
+        return None
+    names = [str(place) for place in range(width)]
+    kinds = dict.fromkeys(names, pa.large_string())
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=kinds, null_values=[""], strings_can_be_null=True),
+        )
+    except pa.ArrowInvalid:
+        return None
+    cells = table.to_pandas().set_axis(range(width), axis=1)
+    return cells.set_axis(pd.RangeIndex(skip + 1, skip + 1 + len(cells), name="line"))
+
+
+def _read_uneven(body: bytes, separator: str, skip: int, width: int) -> pd.DataFrame:
     try:
         cells = pd.read_csv(
             io.BytesIO(separator.encode() * (width - 1) + b"\n" + body),  # pandas takes the width from the first line

@@ -6,14 +6,14 @@ import re
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 import pyarrow as pa
 
 from datamodules.errors import UsageError
 from datamodules.headers import header_row, under_header
-from datamodules.names import ITEMS, find, fold, listed
+from datamodules.names import ITEMS, fold, listed
 from datamodules.separated import read_separated
 from datamodules.text import decode, unpack
 
@@ -21,7 +21,7 @@ WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 JSON_BATCH = 100_000
 _FILLED = re.compile(r"\S")
 
-Source = str | Path | pd.DataFrame
+Source: TypeAlias = str | Path | pd.DataFrame
 
 
 def read_table(source: Source, names: Collection[str] = (), *, lines: bool = False) -> pd.DataFrame:
@@ -75,7 +75,10 @@ def _read_workbook(data: bytes, wanted: set[str]) -> pd.DataFrame:
 
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
-        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
+        sheets = {
+            name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
+            for name in book.sheet_names
+        }
     except CalamineError as error:
         raise UsageError(f"The workbook cannot be read: {error}.") from None
     filled = {name: rows for name, rows in sheets.items() if rows}
@@ -95,7 +98,8 @@ def _read_workbook(data: bytes, wanted: set[str]) -> pd.DataFrame:
 
 def _read_json(text: str) -> pd.DataFrame:
     """JSON Lines, an array of records, or a map from item to anything."""
-    values, pieces = _json_values(text), []
+    values = _json_values(text)
+    pieces: list[pd.DataFrame] = []
     while batch := list(islice(values, JSON_BATCH)):  # a table takes far less memory than its records
         lines, records = map(list, zip(*batch, strict=True))
         if not pieces and len(records) == 1:
@@ -123,7 +127,7 @@ def _json_values(text: str) -> Iterator[tuple[int, Any]]:
 def _records_in(whole: Any) -> list[Any]:
     if isinstance(whole, list):
         return whole
-    if find(whole, *ITEMS):
+    if any(fold(key) in ITEMS and isinstance(value, str) for key, value in whole.items()):
         return [whole]
     fields = (value if isinstance(value, dict) else {"attributes": value} for value in whole.values())
     return [{**field, "item_id": key} for key, field in zip(whole, fields, strict=True)]

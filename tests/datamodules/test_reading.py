@@ -111,6 +111,7 @@ def test_where():
 def test_ids_that_a_float_has_rounded_are_refused():
     with pytest.raises(UsageError, match="too large to be an exact id"):
         read_log(table((1, 2.0**60, 1)))
+    assert "rounded ids in 'item'" in read_log(table((1, "1.23457E+19", 1))).notes[0]
 
 
 def test_a_robots_sequence_is_cut_and_counted():

@@ -11,6 +11,7 @@ from datamodules import text
 from datamodules.errors import UsageError
 from datamodules.options import Column, DataOptions
 from datamodules.reading import read_log
+from datamodules.tables import read_table
 
 IDS = ["007", "7", "NA", "null", "1.10", "1.1", "12345678901234567890", "12345678901234567891", "café", 'a, "b"; c|d']
 PRICE = {"price": Column(kind="numeric")}
@@ -121,6 +122,14 @@ def test_every_dtype_gives_the_same_log(frame, dtypes):
     assert_is(read_log(DTYPES[dtypes](frame), columns=PRICE), frame)
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_the_quick_parser_agrees_with_the_general_one(tmp_path, end):
+    body = "Title\nuser;item;time\n1;NA;2\n\n;;\n1;;3\n2;007;\n1;b ;1\n2;c;1".replace("\n", end)
+    (tmp_path / "plain").write_bytes(body.encode())
+    (tmp_path / "quoted").write_bytes(body.replace("NA", '"NA"').encode())
+    pd.testing.assert_frame_equal(*(read_table(tmp_path / name, ["user"]) for name in ("plain", "quoted")))
+
+
 def test_a_table_without_a_header_is_read_by_column_numbers(frame, tmp_path):
     frame.to_csv(tmp_path / "log", header=False, index=False, sep="\t")
     with pytest.raises(UsageError, match="by number if there is no header"):
@@ -151,6 +160,7 @@ def test_lines(tmp_path, body):
 def test_line_numbers_count_titles_empty_rows_and_fields_that_span_lines(tmp_path):
     (tmp_path / "log").write_text('Title\nuser,item,time,note\n1,a,1,"x\ny"\n\n1,,2,\n,b,3,\n1,c,NA,\n1,d,5,')
     assert read_log(tmp_path / "log").notes == [
+        "Taking 'user' as the sequence and 'item' as the item, in the order of 'time'.",
         "Dropped 2 rows without a value in 'user' or 'item', the first on line 6.",
         "Dropped 1 row without a time, the first on line 8.",
     ]
