@@ -15,12 +15,14 @@ from datamodules.events import Events, Queries, Schema, offsets_of, spans
 from datamodules.log import MAX_SEQUENCE_LENGTH
 from datamodules.options import TIME, USER, DataOptions
 from datamodules.rows import side_column
+from datamodules.text import about
 from datamodules.times import NO_TIME, read_times
 from datamodules.vocabulary import Vocabulary
 
 PerEvent = Sequence[Sequence[Any]]
 
 
+@about("Histories")
 def queries_from_lists(
     histories: PerEvent,
     vocabulary: Vocabulary,
@@ -36,8 +38,8 @@ def queries_from_lists(
     `times` and each of `fields` have a value for every event; `users` and each of `coming` one for every history.
     `schema` and `options` are the run's.
     """
-    if not all(_is_sequence(history) and not any(map(is_list, history)) for history in histories):
-        raise UsageError("Each history must be a list of item ids, such as [['a', 'b'], ['c']].")
+    if not _is_sequence(histories) or not all(_is_sequence(own) and not any(map(is_list, own)) for own in histories):
+        raise UsageError("Each must be a list of item ids, such as [['a', 'b'], ['c']].")
     lengths = np.array([len(history) for history in histories], dtype=np.int64)
     items = vocabulary.encode([text_of(item) for history in histories for item in history])
     fields, coming = fields or {}, coming or {}

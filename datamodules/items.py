@@ -1,5 +1,6 @@
 """What is known of the items themselves: `--items`, and plain lists of ids."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,13 +21,15 @@ from datamodules.tables import Source, read_table
 from datamodules.text import about
 from datamodules.vocabulary import UNKNOWN, Vocabulary
 
-ID_NAMES = [*ITEMS, "id"]
+ID_NAMES = [*(name for name in ITEMS if name.endswith("id")), "item", "id"]
+"""Surer than such names as `city`, which may be an attribute or even an id."""
 TITLE_NAMES = [owner + word for word in ("title", "name") for owner in ("", "item", "product", "city", "poi")]
 MANY_COLUMNS = 8
 BINS = (4, 16, 64)
 """A measure becomes one attribute at each of these grains, so that nearer values share more."""
 
 _TEXT_NAME = re.compile(r"title|description|text|summary|^(item|product)?name$")
+_COORDINATES = ("^(item|poi|city|venue|geo)?lat$|latitude$", "^(item|poi|city|venue|geo)?(lon|lng|long)$|longitude$")
 _BRACKETS = r"(?s)\[.*\]"
 
 
@@ -49,7 +52,7 @@ def by_code(rows: np.ndarray, ids: np.ndarray, vocabulary: Vocabulary) -> np.nda
 def read_items(source: Source, options: DataOptions, logged: np.ndarray) -> Catalogue:
     """`logged` holds the log's item ids. They are only compared with the table's, and shape no vector."""
     with about(source if not isinstance(source, pd.DataFrame) else "items"):
-        names = [options.item, *ID_NAMES] if options.item else ID_NAMES
+        names = [name for name in (options.item, *ID_NAMES, *ITEMS) if name and not name.isdecimal()]
         table = read_table(source, names)
         if is_numbered(table) and text_of(table.iat[0, 0]) not in logged:
             raise no_header(table, "Name the column of ids item_id.")
@@ -79,7 +82,7 @@ def read_item_list(path: str | Path) -> list[str]:
     with about(path):
         if not Path(path).stat().st_size:
             return []
-        table = read_table(path, ITEMS)
+        table = read_table(path, ID_NAMES)
         if column := find(table.columns, *ID_NAMES):
             return list(labels(table[column]).texts)
         if len(table.columns) != 1:
@@ -170,22 +173,16 @@ def _vector_columns(measures: Arrays) -> Iterator[list[str]]:
 
 def _binned(measures: Arrays) -> dict[str, pd.Series]:
     """Whole numbers may be codes, so they count as they are too. Latitude and longitude make one grid."""
-    shares = {name: pd.Series(values).rank(pct=True, method="min").to_numpy() for name, values in measures.items()}
-    axes = {name: [name] for name in measures}
-    north, east = (
-        next((name for name in measures if re.search(pattern, fold(name))), None)
-        for pattern in ("lat(itude)?$", "(lon|lng|long|longitude)$")
-    )
-    if north and east:
-        axes = {name: own for name, own in axes.items() if name not in (north, east)} | {
-            f"{north}, {east}": [north, east]
-        }
+    place = [name for pattern in _COORDINATES for name in measures if re.search(pattern, fold(name))]
+    groups = [[name] for name in measures if name not in place] + ([place] if place else [])
     tags = {}
-    for name, own in axes.items():
-        values = measures[own[0]]
-        whole = len(own) == 1 and not (np.nan_to_num(values) % 1).any()
+    for names in groups:
+        values = np.column_stack([measures[name] for name in names])
+        shares = pd.DataFrame(values).rank(pct=True, method="min").to_numpy()
+        whole = len(names) == 1 and not (np.nan_to_num(values) % 1).any()
         grains = [] if whole and len(np.unique(values)) <= BINS[-1] else BINS
-        cells = [sum(np.ceil(shares[axis] * grain) * 100**place for place, axis in enumerate(own)) for grain in grains]
+        cells = [np.ceil(shares * grain) @ 100.0 ** np.arange(len(names)) for grain in grains]
         rows = np.column_stack([*cells, values] if whole else cells).tolist()
-        tags[name] = pd.Series([[f"{n}:{cell}" for n, cell in enumerate(row) if not np.isnan(cell)] for row in rows])
+        words = [[f"{level}:{cell}" for level, cell in enumerate(row) if not math.isnan(cell)] for row in rows]
+        tags[", ".join(names)] = pd.Series(words)
     return tags

@@ -37,6 +37,8 @@ def read_log(
     `columns` are the side columns to keep. With a fitted run's `vocabulary`, items that it lacks are UNKNOWN, and
     `options` are defaults: one that names a column which is not there is passed over.
     """
+    if not isinstance(source, str | Path | pd.DataFrame | None):
+        raise UsageError(f"The data must be a path or a pandas DataFrame, not a {type(source).__name__}.")
     if isinstance(source, str | Path) and is_kdd_folder(Path(source)):
         log = _read_kdd(Path(source), options, columns, vocabulary)
     else:

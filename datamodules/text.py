@@ -23,6 +23,8 @@ def about(source: object) -> Iterator[None]:
         yield
     except UsageError as error:
         raise UsageError(f"{source}: {error}") from None
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{source}: {error.object[:60]!a} is not valid Unicode.") from None
     except OSError as error:
         raise UsageError(f"{source}: {error.strerror or error}.") from None
 

@@ -51,6 +51,10 @@ def test_a_json_map_and_a_row_for_each_tag_are_alike(tmp_path):
     np.testing.assert_array_equal(content(tmp_path / "items.json")["attributes"], content(long)["attributes"])
 
 
+def test_id_is_the_key_and_city_an_attribute():
+    assert set(content(pd.DataFrame({"city": list("aabb"), "id": IDS}))) == {"attributes"}
+
+
 def test_near_places_share_more_than_far_ones():
     random = np.random.default_rng(0)
     places = pd.DataFrame({"item": range(400), "lat": random.random(400), "lon": random.random(400)})

@@ -198,6 +198,7 @@ def test_bare_lists(sided):
         ({"times": [["2024-01-01", None]]}, "missing value"),
         ({"fields": {"prize": [[1, 2]]}}, "Did you mean 'price'"),
         ({"coming": {"price": [1]}}, "Unknown field of the coming event"),
+        ({"users": ["\ud800"]}, "not valid Unicode"),
         ({"users": []}, "one value for each history"),
     ],
 )
