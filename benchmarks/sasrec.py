@@ -30,7 +30,8 @@ def main(lines: Path) -> None:
         run.rank(queries, 10)
         ranking = time.perf_counter() - started
     print(
-        f"nextstop: NDCG@10 {score:.4f}, whole command {ours.seconds:.1f} s, {ours.peak_gb:.2f} GB; top 10 {ranking:.2f} s",
+        f"nextstop: NDCG@10 {score:.4f}, whole command {ours.seconds:.1f} s, "
+        f"{ours.peak_gb:.2f} GB; top 10 {ranking:.2f} s",
         flush=True,
     )
     theirs = timed([python, ROOT / "benchmarks/peers/replay_sasrec.py", lines, GOAL], ALLOCATOR)

@@ -155,8 +155,8 @@ def _fit_and_write(
             tracker.start(f"{spec.name}-{stage}" if len(folds) > 1 else spec.name, config)
         if fold:
             share = 1 / (len(folds) - index) if len(folds) > 1 else VALIDATION_SHARE
-            simple = {name: context.fit(f"{stage}/{name}", config, fold.visible) for name, config in baselines.items()}
             models.append(context.fit(stage, spec.config, fold.visible, share=0.9 * share))
+            simple = {name: context.fit(f"{stage}/{name}", config, fold.visible) for name, config in baselines.items()}
             scores = board.score_fold(log, fold, models[-1], simple)
             context.say(f"{stage}: {rules.metric} {scores[str(rules.metric)]:.4f}")
             if tracker:

@@ -10,7 +10,6 @@ import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.utilities import move_data_to_device
 from safetensors.numpy import load_file
-from safetensors.torch import load_model
 from torch import Tensor
 
 from datamodules.batches import query_batches
@@ -30,6 +29,11 @@ from zoo.topk import Catalogue, Ranking
 def build_network(config: NetworkConfig, shape: Shape) -> Network:
     place = type(config).network
     return (pkgutil.resolve_name(place) if isinstance(place, str) else place)(config, shape)
+
+
+def _tensors(network: Network) -> dict[str, Tensor]:
+    """Unlike the state dict, this names a tied table only once."""
+    return {name: tensor.data for name, tensor in (*network.named_parameters(), *network.named_buffers())}
 
 
 class NetworkModel(Model[NetworkConfig]):
@@ -81,17 +85,16 @@ class NetworkModel(Model[NetworkConfig]):
     def save(self, folder: Path) -> None:
         save_arrays(self.encoder.arrays, folder / "encoder.safetensors")
         (folder / "shape.json").write_text(self.encoder.shape.model_dump_json())
-        weights = self.network.state_dict()  # a tied table stands there under each of its names
-        names = [name for name, _ in (*self.network.named_parameters(), *self.network.named_buffers())]
-        save_arrays(
-            {name: weights[name].cpu().numpy() for name in names if name in weights}, folder / "weights.safetensors"
-        )
+        weights = {name: tensor.cpu().numpy() for name, tensor in _tensors(self.network).items()}
+        save_arrays(weights, folder / "weights.safetensors")
 
     def load(self, folder: Path) -> None:
         shape = Shape.model_validate_json((folder / "shape.json").read_text())
         self.encoder = Encoder(self.config, shape, load_file(folder / "encoder.safetensors"))
         self.network = build_network(self.config, shape)
-        load_model(self.network, folder / "weights.safetensors")
+        weights = load_file(folder / "weights.safetensors")
+        for name, tensor in _tensors(self.network).items():
+            tensor.copy_(torch.from_numpy(weights[name]).view(tensor.shape))
         self._prepare_to_score()
 
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:

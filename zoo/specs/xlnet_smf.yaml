@@ -1,6 +1,8 @@
 description: XLNet trained by masking, with a session-based matrix factorisation head
 kind: xlnet_smf
 objective: masked
+mask_rate: 0.4
+dropout: 0.25
 trip_features: true
 rare: null
 reverse: null
