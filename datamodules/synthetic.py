@@ -26,8 +26,15 @@ LENGTHS = np.array(
 TIERS = ((1 / 1100, 2), (1 / 100, 6), (1 / 15, 12), (1, 16))
 """A stop is followed by the nearest few of each top share of the cities: gateways, cities, towns and all."""
 CITIES, DECAY = 47_000, 1.3
-RETURN_SHARE, STRAY_SHARE = 0.14, 0.02
-PULL, LAST_PULL, NEARNESS, HEADING, SEASON, TASTE = 0.01, 0.2, 1.5, 1.8, 0.6, 0.4
+PULL, LAST_PULL, NEARNESS, HEADING, STRAY_SHARE = 0.01, 0.2, 1.5, 1.8, 0.02
+
+
+class Habits(NamedTuple):
+    """The strength of what the last stop alone does not tell."""
+
+    return_share: float = 0.14
+    season: float = 0.6
+    taste: float = 0.4
 
 
 class Trips(NamedTuple):
@@ -50,7 +57,8 @@ class _World(NamedTuple):
 
 
 def demo_trips() -> Trips:
-    return make_trips(4500, cities=300, test_share=1 / 9)
+    """So few trips need marked habits, if a network is to learn them."""
+    return make_trips(4500, cities=300, test_share=1 / 9, habits=Habits(return_share=0.35, season=3, taste=2))
 
 
 def write_synthetic(folder: str | Path, trips: int = CONTEST_TRIPS, seed: int = 0) -> None:
@@ -61,7 +69,13 @@ def write_synthetic(folder: str | Path, trips: int = CONTEST_TRIPS, seed: int = 
         frame.to_csv(folder / f"{name}.csv", index=False)
 
 
-def make_trips(trips: int, seed: int = 0, cities: int | None = None, test_share: float = TEST_SHARE) -> Trips:
+def make_trips(
+    trips: int,
+    seed: int = 0,
+    cities: int | None = None,
+    test_share: float = TEST_SHARE,
+    habits: Habits = Habits(),  # noqa: B008
+) -> Trips:
     random = np.random.default_rng(seed)
     world = _make_world(cities or max(60, round(CITIES * (trips / CONTEST_TRIPS) ** 0.9)), random)
     lengths = random.choice(len(LENGTHS), trips, p=LENGTHS / LENGTHS.sum())
@@ -69,7 +83,7 @@ def make_trips(trips: int, seed: int = 0, cities: int | None = None, test_share:
     bookers = random.choice(len(BOOKERS), users[-1] + 1, p=list(BOOKERS.values()))[users]
     summer = 1 + 0.7 * np.cos(2 * np.pi * (np.arange(DAYS) - 215) / 366)
     first_days = random.choice(DAYS, trips, p=summer / summer.sum())
-    stops = _walk(world, lengths, 2 * np.pi * first_days / 366, bookers, random)
+    stops = _walk(world, lengths, 2 * np.pi * first_days / 366, bookers, habits, random)
 
     owners, offsets = np.repeat(np.arange(trips), lengths), offsets_of(lengths)
     nights = np.minimum(
@@ -125,14 +139,19 @@ def _make_world(size: int, random: np.random.Generator) -> _World:
 
 
 def _walk(
-    world: _World, lengths: np.ndarray, seasons: np.ndarray, bookers: np.ndarray, random: np.random.Generator
+    world: _World,
+    lengths: np.ndarray,
+    seasons: np.ndarray,
+    bookers: np.ndarray,
+    habits: Habits,
+    random: np.random.Generator,
 ) -> np.ndarray:
     """Every trip's cities, one trip after another. All trips take their nth step together."""
     starts, size = offsets_of(lengths)[:-1], len(world.place)
     stops = np.empty(lengths.sum(), np.int64)
     stops[starts] = random.choice(size, len(starts), p=world.weight / world.weight.sum())
     headings = np.exp(2j * np.pi * random.random(len(starts)))
-    returning = random.random(len(starts)) < RETURN_SHARE
+    returning = random.random(len(starts)) < habits.return_share
     ranks = np.log(np.concatenate([np.arange(few) for _, few in TIERS]) + 2.0)
     for step in range(1, lengths.max()):
         going = np.flatnonzero(lengths > step)
@@ -144,8 +163,8 @@ def _walk(
             np.where(last, LAST_PULL, PULL)[:, None] * np.log(world.weight[options])
             - NEARNESS * ranks
             + HEADING * np.cos(np.angle(way * headings[going, None].conj()))
-            + SEASON * np.cos(world.peak[options] - seasons[going, None])
-            + TASTE * world.appeal[options, bookers[going, None]]
+            + habits.season * np.cos(world.peak[options] - seasons[going, None])
+            + habits.taste * world.appeal[options, bookers[going, None]]
             + random.gumbel(size=options.shape)
         )
         for back in range(1, min(step, 3) + 1):
