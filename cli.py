@@ -56,7 +56,9 @@ def recommend(arguments: Arguments) -> None:
         ]
     elif data is None and "synthetic" not in run.metrics["data"]:
         raise UsageError("Pass --data PATH or --history A,B,C.")
-    lists = {name: read_item_list(path) for name, path in _given(arguments, "allowed", "excluded").items() if path}
+    lists: dict[str, Any] = {
+        name: read_item_list(path) for name, path in _given(arguments, "allowed", "excluded").items() if path
+    }
     k = {"booking": 4, "kdd": 50}.get(arguments.format, 10) if arguments.k is None else arguments.k
     frame = run.recommend(data, k, **lists, **_given(arguments, DataOptions))
     write_recommendations(frame, arguments.out, arguments.format)

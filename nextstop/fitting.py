@@ -163,6 +163,7 @@ def _fit_and_write(
                 tracker.summarise(scores | {"facts": facts_of(models[-1])})
 
     metrics = board.finish(job.folder) if folds else {}
+    final: Model
     if len(models) > 1:
         final = mean_of(models, events.counts)
     elif models:

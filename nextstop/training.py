@@ -40,7 +40,7 @@ def make_trainer(context: "FitContext", callbacks: list[Callback] | None = None,
     if place := context.job.team.place:
         strategy = DDPStrategy(cluster_environment=TorchElasticEnvironment(), broadcast_buffers=False)
         placement = {"devices": place.local_size, "num_nodes": place.size // place.local_size, "strategy": strategy}
-    defaults = {
+    defaults: dict[str, Any] = {
         "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
         "precision": "bf16-mixed" if has_native_bf16() else "32-true",
         "callbacks": [*(callbacks or []), _Progress(context), _LastEpoch(context)],

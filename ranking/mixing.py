@@ -57,7 +57,7 @@ def calibration_of(ranking: Ranking, targets: np.ndarray) -> Calibration:
 def calibrated(ranking: Ranking, calibration: Calibration | None) -> Ranking:
     if calibration is None:
         return ranking
-    return Ranking(ranking.items, np.interp(ranking.scores, *calibration).astype(np.float32))
+    return Ranking(ranking.items, np.interp(ranking.scores, calibration[0], calibration[1]).astype(np.float32))
 
 
 def learn_weights(rankings: Sequence[Ranking], targets: np.ndarray, evenness: float) -> np.ndarray:

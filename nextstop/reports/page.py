@@ -17,8 +17,8 @@ from zoo.metrics import interval
 SPLITS = {
     "time": "The last tenth of the events was held out, and everything was fitted on what came before. Each "
     "sequence that goes on after the cut gave one target.",
-    "last": "Each sequence's last event was held out. Other sequences' later events were visible, so a live system "
-    "may score lower.",
+    "last": "Each sequence's last event was held out. Other sequences' later events were visible, so a live "
+    "system may score lower.",
     "folds": "The sequences were split into folds. Each one's last event was predicted by a model fitted on the others.",
     "none": "Nothing was held out, so there are no scores.",
 }

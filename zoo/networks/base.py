@@ -64,13 +64,13 @@ class Network(LightningModule, ABC, Generic[Config]):
         train = self.config.train
         by_row = {module.weight for module in self.modules() if isinstance(module, RowTable) and self.shape.sampled}
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [weight for weight in weights if weight in by_row], "by_row": True},
             {"params": [weight for weight in weights if weight not in by_row and weight.ndim > 1]},
             {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
         ]
         optimiser = RowAdamW(groups, train.learning_rate, train.weight_decay)
         schedule = train.schedule if train.epochs else "constant"
-        factor = partial(rate_factor, schedule, total=self.trainer.estimated_stepping_batches)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: factor(step))
+        factor = partial(rate_factor, schedule, total=int(self.trainer.estimated_stepping_batches))
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: factor(step))  # checkpoints skip a lambda
         return [optimiser], [{"scheduler": scheduler, "interval": "step"}]

@@ -21,7 +21,7 @@ class RowTable(nn.Embedding):
     def __init__(self, shape: Shape, width: int, deviation: float = INITIAL_DEVIATION) -> None:
         weights = torch.randn(shape.blank + 1, width) * deviation
         weights[shape.n_trained : shape.n_classes] = 0  # never trained: such an item is its content alone
-        super().__init__(*weights.shape, _weight=weights)
+        super().__init__(len(weights), width, _weight=weights)
 
 
 class ItemVectors(nn.Module):

@@ -1,6 +1,7 @@
 description: Causal self-attention with a tied output
 kind: sasrec
-dropout: 0.5
+dropout: 0.4
+train: {weight_decay: 0.15}
 item_bias: false
 search:
   width: {choices: [32, 64, 128]}

@@ -1,0 +1,11 @@
+"""A ranking feature of your own: add `--plugin examples/first_item.py features.first_item=true` to a ranker's fit."""
+
+from datamodules.events import Arrays
+from ranking.features.registry import Batch, feature
+
+
+@feature()
+def first_item(batch: Batch) -> Arrays:
+    """Whether the candidate is where the sequence began, and how popular that beginning is."""
+    first = batch.history.items[batch.history.offsets[:-1]]
+    return {"is_first": batch.items == first[:, None], "events": batch.archive.events.counts[first]}

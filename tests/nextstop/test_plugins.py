@@ -1,0 +1,31 @@
+import pytest
+
+import nextstop
+from tests.support import ROOT, clicks, command
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_a_users_network_gets_devices_folds_sweeps_and_blends(tmp_path):
+    plugin, spec, log = EXAMPLES / "recent_mean.py", EXAMPLES / "recent_mean.yaml", tmp_path / "clicks.csv"
+    clicks().to_csv(log, index=False)
+    flags = ["--data", log, "--split", "none", "--epochs", 5, "--devices", 2, "--out", tmp_path / "two"]
+    command("fit", "--plugin", plugin, "--model", spec, *flags)
+    assert "--plugin" in command("recommend", "--run", tmp_path / "two", "--history", "i4", status=2).stderr
+    assert len(nextstop.load(tmp_path / "two", plugins=[plugin]).recommend(["i4"])) == 10
+
+    settings = {"split": "folds", "folds": 2, "epochs": 20, "quiet": True}
+    runs = [nextstop.fit(model, log, **settings) for model in (spec, "popularity")]
+    assert nextstop.blend(runs, tmp_path / "blend").metrics["hr@4"] > 0.5
+    assert "lags" in nextstop.sweep(spec, log, trials=2, out=tmp_path / "study", **settings)["best"]["values"]
+
+
+def test_a_users_feature_reaches_the_ranker():
+    overrides = ["features.first_item=true", "sources.sasrec=null", "boosters.catboost.trees=9"]
+    run = nextstop.fit("auto", clicks(), split="last", overrides=overrides, plugins=[EXAMPLES / "first_item.py"])
+    assert "first_item.events" in run.metrics["facts"]["columns"]
+
+
+def test_a_missing_plugin_is_named():
+    with pytest.raises(nextstop.UsageError, match=r"absent\.py"):
+        nextstop.fit("popularity", plugins=["absent.py"])
