@@ -1,17 +1,24 @@
 """LightGBM and CatBoost behind one face. Each library is imported only when a spec uses it."""
 
-import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy.special import logit
 
 from datamodules.kernels import thread_count
 from ranking.ranker_config import Booster
 
-BINS = 127
+BINS = 63
+TREES_PER_REPORT = 25
+LOSSES = {"binary": "Logloss", "softmax": "QuerySoftMax", "lambdarank": "YetiRank"}
+"""CatBoost's names."""
+
+Watcher = Callable[[int, float | None], bool]
+"""Is told the trees so far and, now and then, the training loss. Says whether to go on."""
 
 
 class Table(NamedTuple):
@@ -27,6 +34,12 @@ class Table(NamedTuple):
     offsets: np.ndarray
     """Added to the scores in training only."""
 
+    def chances(self, scores: np.ndarray) -> np.ndarray:
+        """The softmax within each query."""
+        starts, sizes = self.bounds[:-1], np.diff(self.bounds)
+        odds = np.exp(scores - np.repeat(np.maximum.reduceat(scores, starts), sizes))
+        return odds / np.repeat(np.add.reduceat(odds, starts), sizes)
+
 
 class Trees(ABC):
     def __init__(self, model: Any) -> None:
@@ -34,8 +47,7 @@ class Trees(ABC):
 
     @classmethod
     @abstractmethod
-    def train(cls, config: Booster, table: Table, seed: int, deadline: float) -> Self:
-        """Stops adding trees at the deadline."""
+    def train(cls, config: Booster, table: Table, seed: int, watch: Watcher) -> Self: ...
 
     @classmethod
     @abstractmethod
@@ -54,17 +66,20 @@ class Trees(ABC):
 
 class LightGBM(Trees):
     @classmethod
-    def train(cls, config: Booster, table: Table, seed: int, deadline: float) -> Self:
+    def train(cls, config: Booster, table: Table, seed: int, watch: Watcher) -> Self:
         import lightgbm
 
         def softmax(scores: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
-            starts, sizes = table.bounds[:-1], np.diff(table.bounds)
-            chances = np.exp(scores - np.repeat(np.maximum.reduceat(scores, starts), sizes))
-            chances /= np.repeat(np.add.reduceat(chances, starts), sizes)
+            chances = table.chances(scores)
             return table.weights * (chances - table.labels), table.weights * chances * (1 - chances)
 
-        def keep_deadline(state: Any) -> None:
-            if time.time() > deadline:
+        def target_loss(scores: np.ndarray, _: Any) -> tuple[str, float, bool]:
+            chances = table.chances(logit(scores) if config.objective == "binary" else scores)
+            return "loss", float(-np.log(chances[table.bounds[:-1]]).mean()), False
+
+        def after_tree(state: Any) -> None:
+            trees = state.iteration + 1
+            if not watch(trees, None if trees % TREES_PER_REPORT else state.model.eval_train(target_loss)[0][2]):
                 raise lightgbm.callback.EarlyStopException(state.iteration, [])
 
         options = {
@@ -90,7 +105,7 @@ class LightGBM(Trees):
         rows = lightgbm.Dataset(
             table.matrix, table.labels, weight=table.weights, group=np.diff(table.bounds), init_score=table.offsets
         )
-        return cls(lightgbm.train(options, rows, config.trees, callbacks=[keep_deadline]))
+        return cls(lightgbm.train(options, rows, config.trees, callbacks=[after_tree]))
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -106,17 +121,19 @@ class LightGBM(Trees):
 
 
 class CatBoost(Trees):
-    LOSSES = (("binary", "Logloss"), ("softmax", "QuerySoftMax"), ("lambdarank", "YetiRank"))
-
     @classmethod
-    def train(cls, config: Booster, table: Table, seed: int, deadline: float) -> Self:
+    def train(cls, config: Booster, table: Table, seed: int, watch: Watcher) -> Self:
         import catboost
+
+        def after_tree(state: Any) -> bool:
+            losses = state.metrics.get("learn", {}).get(LOSSES[config.objective])  # YetiRank has none
+            return watch(state.iteration, losses[-1] if losses and state.iteration % TREES_PER_REPORT == 1 else None)
 
         queries = np.repeat(np.arange(len(table.bounds) - 1), np.diff(table.bounds))
         weighing = {"weight" if config.objective == "binary" else "group_weight": table.weights}
         rows = catboost.Pool(table.matrix, table.labels, group_id=queries, baseline=table.offsets, **weighing)
         options = {
-            "loss_function": dict(cls.LOSSES)[config.objective],
+            "loss_function": LOSSES[config.objective],
             "iterations": config.trees,
             "learning_rate": config.learning_rate,
             "depth": config.depth,
@@ -125,14 +142,13 @@ class CatBoost(Trees):
             "leaf_estimation_method": "Newton",
             "leaf_estimation_iterations": 1,
             "border_count": BINS,
-            "metric_period": config.trees,
+            "metric_period": TREES_PER_REPORT,
             "random_seed": seed,
             "thread_count": thread_count(),
             "allow_writing_files": False,
             "logging_level": "Silent",
         }
-        keep_deadline = SimpleNamespace(after_iteration=lambda _: time.time() <= deadline)
-        return cls(catboost.CatBoost(options).fit(rows, callbacks=[keep_deadline]))
+        return cls(catboost.CatBoost(options).fit(rows, callbacks=[SimpleNamespace(after_iteration=after_tree)]))
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -29,13 +30,14 @@ class Committee:
     ) -> Self:
         boosters = _voting(config)
         families: dict[str, list[Trees]] = {name: [] for name in boosters}
-        total, done = config.sampling.samples * len(boosters), 0
+        total, done = config.sampling.samples * sum(booster.trees for booster in boosters.values()), 0
         for number in range(config.sampling.samples):
             table = _table(examples.sample(number), columns, config.sampling.rare_weight)
             for name, booster in boosters.items():
-                until = time.time() + (deadline - time.time()) / (total - done)
-                families[name].append(LIBRARIES[booster.library].train(booster, table, context.seed + number, until))
-                context.progress(done := done + 1, total)
+                until = time.time() + (deadline - time.time()) * booster.trees / (total - done)
+                watch = partial(_watch, context, name, done, total, until)
+                families[name].append(LIBRARIES[booster.library].train(booster, table, context.seed + number, watch))
+                done += booster.trees
         return cls(config, columns, families)
 
     def scores(self, matrix: np.ndarray, real: np.ndarray) -> np.ndarray:
@@ -90,6 +92,13 @@ def blend(chances: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray
     """Half the weighted harmonic mean plus half the weighted geometric mean. Both ask that every family agrees."""
     harmonic = 1 / np.average(np.reciprocal(chances), axis=0, weights=weights)
     return (harmonic + np.exp(np.average(np.log(chances), axis=0, weights=weights))) / 2
+
+
+def _watch(context: Context, name: str, done: int, total: int, until: float, trees: int, loss: float | None) -> bool:
+    if loss is not None:
+        context.report(done + trees, {f"{name} loss": loss})
+        context.progress(done + trees, total)
+    return time.time() < until
 
 
 def _voting(config: RankerConfig) -> dict[str, Booster]:

@@ -56,15 +56,12 @@ class ItemCF(Model[ItemCFConfig]):
 
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
         def rank(start: int, stop: int) -> Ranking:
-            rankings = []
-            for first in range(start, stop, QUERIES_PER_PIECE):
-                whole = queries.history.take(slice(first, min(first + QUERIES_PER_PIECE, stop)))
-                history = whole.newest(self.config.history)
-                items, sums = self.neighbours.reach(history, self._recency(history))
-                rankings.append(catalogue.best(whole, items, self._favour(history, items, sums), k))
-            return Ranking.join(rankings)
+            whole = queries.history.take(slice(start, stop))
+            history = whole.newest(self.config.history)
+            items, sums = self.neighbours.reach(history, self._recency(history))
+            return catalogue.best(whole, items, self._favour(history, items, sums), k)
 
-        return Ranking.join(in_threads(rank, len(queries)))
+        return Ranking.join(in_threads(rank, len(queries), grain=8, most=QUERIES_PER_PIECE))
 
     def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
         history = queries.history.newest(self.config.history)

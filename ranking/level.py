@@ -108,7 +108,5 @@ class Level:
 
 
 def _in_batches(work: Callable[[slice], Result], n_queries: int, width: int) -> list[Result]:
-    size = max(1, CELLS_PER_BATCH // width)
-    batches = [slice(start, start + size) for start in range(0, n_queries, size)]
-    done = in_threads(lambda start, stop: list(map(work, batches[start:stop])), len(batches), 1)
-    return [result for some in done for result in some]
+    most = max(1, CELLS_PER_BATCH // width)
+    return in_threads(lambda start, stop: work(slice(start, stop)), n_queries, grain=most, most=most)

@@ -143,7 +143,7 @@ class RankerConfig(ModelConfig):
     features: dict[str, bool]
     """Which feature functions are used. One that needs something which the log lacks drops out."""
     screen: PositiveInt | None = None
-    """Keep only so many columns, those with the highest Mean Variance Index."""
+    """Of the columns that tell candidates apart, keep the so many with the highest Mean Variance Index."""
     sampling: Sampling = Sampling()
     boosters: dict[str, Booster]
     shortlist: PositiveInt = 100

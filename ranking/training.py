@@ -86,14 +86,17 @@ class Training:
         return parts[0] if len(parts) == 1 else Examples.join(parts), dict(sorted(recall.items()))
 
     def screen(self, examples: Examples) -> tuple[list[str], dict[str, float]]:
-        """The columns to learn from, and their Mean Variance Indices if it takes those to choose."""
+        """The columns to learn from, and the Mean Variance Indices by which they were chosen."""
         names = sorted(name for name, values in examples.columns.items() if _varies(values))
-        if self.config.screen is None or len(names) <= self.config.screen:
+        if self.config.screen is None:
             return names, {}
         rows, labels = slice(MOST_SCREENED_ROWS), examples.labels
-        indices = {name: mean_variance_index(examples.columns[name][rows], labels[rows]) for name in names}
+        # Every query has one target, so the index cannot see what a column of the query alone is worth.
+        exempt = [name for name in names if not _varies_within(examples.columns[name][rows], labels[rows])]
+        screened = [name for name in names if name not in exempt]
+        indices = {name: mean_variance_index(examples.columns[name][rows], labels[rows]) for name in screened}
         indices = dict(sorted(indices.items(), key=lambda named: -named[1]))
-        return sorted(list(indices)[: self.config.screen]), indices
+        return sorted([*exempt, *list(indices)[: self.config.screen]]), indices
 
     def check_sources(self) -> dict[str, float]:
         """The run's metric on the queries kept back, for each source that can answer alone."""
@@ -188,3 +191,8 @@ def _cost(config: ModelConfig) -> int:
 
 def _varies(values: np.ndarray) -> bool:
     return bool((values != values[0]).any() and not np.isnan(values).all())
+
+
+def _varies_within(values: np.ndarray, starts: np.ndarray) -> bool:
+    """Whether the rows of some query differ. `starts` marks each query's first."""
+    return not np.array_equal(values, values[starts][np.cumsum(starts) - 1], equal_nan=True)

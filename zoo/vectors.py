@@ -47,9 +47,8 @@ class VectorModel(Model[Config]):
 
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
         profiles, items = self._profiles(queries.history), np.arange(len(self.item_vectors), dtype=np.int32)
-        size = max(1, CELLS_PER_PRODUCT // len(items))
-        rankings = []
-        for start in range(0, len(queries), size):
+        size, rankings = max(1, CELLS_PER_PRODUCT // len(items)), []
+        for start in range(0, len(queries), size):  # in turn, as the product and the choice have threads of their own
             rows = slice(start, start + size)
             scores = self._scaled(profiles[rows] @ self.item_vectors.T, profiles[rows], self._described)
             rankings.append(catalogue.best(queries.history.take(rows), items, scores, k))

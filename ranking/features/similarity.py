@@ -56,8 +56,8 @@ def cosine_summaries(vectors: np.ndarray, history: Events, candidates: np.ndarra
 
 
 def _distinct(batch: Batch) -> dict[str, Model]:
-    """A model that serves as several sources counts once, under the first of their names."""
-    names = {model.key: name for name, model in sorted(batch.sources.items(), reverse=True)}
+    """A model that serves as several sources counts once, under the last of their names."""
+    names = {model.key: name for name, model in sorted(batch.sources.items())}
     return {name: batch.sources[name] for name in names.values()}
 
 

@@ -38,7 +38,7 @@ class GraphEmbeddingConfig(VectorConfig):
     window: PositiveInt = 10
     """The farthest context of a walk's item. Nearer ones weigh more."""
     negatives: PositiveInt = 5
-    learning_rate: PositiveFloat = 0.025
+    learning_rate: PositiveFloat = 0.04
     """Of plain gradient descent. It falls linearly to zero."""
     batch_size: PositiveInt = 256
     """Walks a step, over all devices. A small graph takes fewer."""

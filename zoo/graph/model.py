@@ -11,6 +11,11 @@ from zoo.vectors import VectorModel, unit_rows
 MEDIAN_GAPS = 100
 
 
+def directions(vectors: np.ndarray) -> np.ndarray:
+    """Unit vectors from their mean. Negative sampling gives all of them a common part, which blurs cosines."""
+    return unit_rows(vectors - vectors.mean(axis=0))
+
+
 class GraphEmbedding(VectorModel[GraphEmbeddingConfig]):
     def _fit(self, events: Events, context: Context) -> None:
         from datamodules.graph import WalkData, item_graph
@@ -26,4 +31,4 @@ class GraphEmbedding(VectorModel[GraphEmbeddingConfig]):
         module = SkipGram(config, walks.visits(), context.seed)
         trainer = context.trainer(max_epochs=config.epochs, precision="32-true")
         trainer.fit(module, walks, ckpt_path=context.checkpoint)
-        self.item_vectors[walks.nodes] = unit_rows(module.vectors()[walks.nodes])
+        self.item_vectors[walks.nodes] = directions(module.vectors()[walks.nodes])

@@ -1,5 +1,7 @@
-description: The KDD Cup 2020 retriever, Item CF times the similarities of node2vec (squared), DeepWalk and text.
+description: Item CF times the similarities of node2vec (squared), DeepWalk and text
 extends: item_cf
+pairs: {decay: 0.9, step_floor: 0.5, time_floor: 0.5}
+recency: {decay: 0.9, step_floor: 0.5}
 embeddings:
   node2vec: {model: {extends: node2vec}, power: 2}
   deepwalk: {model: {extends: deepwalk}, power: 1}

@@ -1,4 +1,4 @@
-description: Item vectors from uniform walks on the undirected graph of consecutive events.
+description: Item vectors from uniform walks on the undirected graph of consecutive events
 extends: node2vec
 weighted: false
 p: 1.0

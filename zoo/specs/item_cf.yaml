@@ -1,5 +1,7 @@
-description: Item-to-item collaborative filtering, weighted by position, time, direction, activity and popularity.
+description: Item-to-item co-occurrence, weighted by position, time, activity and popularity
 kind: item_cf
+pairs: {decay: 0.85, step_floor: 0.2, time_floor: 0.2}
+recency: {decay: 0.8, step_floor: 0.1}
 search:
   popularity_power: {low: 0.0, high: 0.7}
   backward: {low: 0.2, high: 1.0}
