@@ -8,13 +8,16 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from datamodules.errors import UsageError
 from datamodules.options import DataOptions, Options
 from nextstop import __version__, display
 from nextstop.machine import is_out_of_memory, tune_process, using_threads
 from nextstop.settings import Protocol, Resources
+
+if TYPE_CHECKING:
+    from nextstop.run import Run
 
 Arguments = argparse.Namespace
 
@@ -215,21 +218,29 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def parse(argv: list[str] | None) -> Arguments:
+    parser = build_parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # overrides may stand between flags
+        arguments.overrides += rest
+    return arguments
+
+
+def execute(arguments: Arguments) -> None:
+    if arguments.plugin:
+        from nextstop.plugins import load_plugins
+
+        load_plugins(arguments.plugin)
+    arguments.action(arguments)
+
+
 def main(argv: list[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     tune_process()
     try:
-        parser = build_parser()
-        arguments, rest = parser.parse_known_args(argv)
-        if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
-            parser.error(f"unrecognized arguments: {' '.join(rest)}")
-        if rest:  # overrides may stand between flags
-            arguments.overrides += rest
-        if arguments.plugin:
-            from nextstop.plugins import load_plugins
-
-            load_plugins(arguments.plugin)
-        arguments.action(arguments)
+        execute(parse(argv))
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _fail("Interrupted.", 128 + signal.SIGINT)
@@ -277,7 +288,7 @@ def _given(arguments: Arguments, *wanted: str | type[Options]) -> dict[str, Any]
     return {name: getattr(arguments, name) for name in names}
 
 
-def _show(run: Any) -> None:
+def _show(run: "Run") -> None:
     print(display.leaderboard(run.metrics))
     print(f"Saved the run in {run.path}", file=sys.stderr)
 

@@ -13,7 +13,10 @@ from datamodules.options import TIME, USER, Options
 from datamodules.trip_features import RECIPES, Trips, TripStatistics, inputs_of
 from datamodules.vocabulary import UNKNOWN, positions_in
 
-DIRECTION, SEQUENCE = "<direction>", "<sequence>"
+DIRECTION, SEQUENCE, REGULAR = "<direction>", "<sequence>", "<regular>"
+OPTIONAL = {SEQUENCE: "sequence", REGULAR: USER}
+"""The features that a query may lack, with the field that each is made from."""
+REGULARS_TRIPS = 5
 MOST_RARE, RARE_SHARE = 9, 0.075
 LARGEST_COUNT = 400
 
@@ -35,6 +38,8 @@ class Shape(Options):
     n_classes: int
     content_width: int
     sampled: bool
+    repeats: bool
+    """Whether an item of the history can come next. If not, it is left out of the softmax."""
     features: list[Feature]
 
     @property
@@ -63,7 +68,7 @@ class Encoder:
         self.statistics = TripStatistics(section("statistics", arrays))
 
     @classmethod
-    def fit(cls, events: Events, backwards: Events, options: InputOptions) -> tuple[Self, Encoded]:
+    def fit(cls, events: Events, backwards: Events, options: InputOptions, repeats: bool) -> tuple[Self, Encoded]:
         """The encoder, and the training rows: those of `events`, then those of their reversed copies."""
         counts = events.counts
         trained = np.flatnonzero(counts > rare_limit(events, options))
@@ -83,7 +88,7 @@ class Encoder:
         for index, feature in enumerate(features):
             parts = [_raw(feature, view, statistics, out_of_fold=True, reverse=bool(i)) for i, view in enumerate(views)]
             values = raw[feature.name] = np.concatenate(parts)
-            table, size = _table_of(feature, values)
+            table, size = _table_of(feature, regulars(events) if feature.name == REGULAR else values)
             arrays[f"tables.{feature.name}"] = table
             features[index] = feature.model_copy(update={"size": size})
         shape = Shape(
@@ -91,6 +96,7 @@ class Encoder:
             n_classes=len(classes),
             content_width=sum(vectors.shape[1] for vectors in events.content.values()),
             sampled=options.loss == "sampled" or (options.loss == "auto" and len(trained) > 4 * options.negatives),
+            repeats=repeats,
             features=features,
         )
         encoder = cls(options, shape, arrays)
@@ -105,7 +111,7 @@ class Encoder:
     def needs(self) -> set[str]:
         """The query fields that the features are made from."""
         fields = set()
-        for feature in (feature for feature in self.shape.features if feature.name not in (DIRECTION, SEQUENCE)):
+        for feature in (feature for feature in self.shape.features if feature.name not in (DIRECTION, *OPTIONAL)):
             recipe = RECIPES[feature.name] if feature.built_in else None
             names = inputs_of(recipe, self.options) if recipe else [feature.name]
             fields.update(names)
@@ -134,6 +140,12 @@ def rare_limit(events: Events, options: InputOptions) -> int:
     return max(limit for limit in range(MOST_RARE + 1) if counts[counts <= limit].sum() <= RARE_SHARE * len(events))
 
 
+def regulars(events: Events) -> np.ndarray:
+    """The users with enough trips for a vector of their own to be worth learning."""
+    users, trips = np.unique(events.traits.get(USER, events.keys[:0]), return_counts=True)
+    return users[trips >= REGULARS_TRIPS]
+
+
 def _features_of(events: Events, options: InputOptions, reversing: bool) -> Iterator[Feature]:
     declared = {name: column for name, column in options.features.items() if column}
     known = {name: column.known for name, column in (events.schema.columns | declared).items()}
@@ -153,6 +165,8 @@ def _features_of(events: Events, options: InputOptions, reversing: bool) -> Iter
     for name, column in declared.items():
         if column.kind != "time":
             yield Feature(name=name, kind=column.kind, known=column.known)
+    if options.trip_features and "regular" not in options.without and len(regulars(events)):
+        yield Feature(name=REGULAR, kind="categorical", known=True)
     if reversing:
         yield Feature(name=DIRECTION, kind="categorical", known=True)
     if options.user_embedding:
@@ -167,6 +181,8 @@ def _raw(
         return np.full(len(events), int(reverse))
     if feature.name == SEQUENCE:
         return events.keys[events.owners]
+    if feature.name == REGULAR:
+        return events.traits.get(USER, np.zeros_like(events.keys))[events.owners]
     if feature.built_in:
         recipe = RECIPES[feature.name]
         values = recipe.compute(trips) if recipe.compute else statistics.look_up(trips, feature.name, out_of_fold)

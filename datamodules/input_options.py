@@ -10,7 +10,7 @@ TripFeature = Literal[
     "weekday", "week", "month", "weekend", "season", "end_weekday", "nights", "gap",
     "position", "first_item", "region", "first_region",
     "trip_length", "remaining", "trip_days", "device_class", "affiliate_id", "booker_country",
-    "past_events", "past_trips", "past_items", "past_regions",
+    "regular", "past_events", "past_trips", "past_items", "past_regions",
     "p_month", "p_month_region", "p_week", "p_week_region",
 ]  # fmt: skip
 

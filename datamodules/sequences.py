@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from datamodules.batches import Batch, make_batch
-from datamodules.encoder import Encoder, Shape
+from datamodules.encoder import OPTIONAL, Encoder, Shape
 from datamodules.errors import UsageError
 from datamodules.events import Events, spans
 from datamodules.input_options import InputOptions
 from datamodules.packing import PADDING, Layout, Rows, Windows
 from datamodules.splits import finished
+
+STRANGERS = 0.15
 
 
 class Step(NamedTuple):
@@ -42,12 +44,12 @@ def reversed_copies(events: Events, options: InputOptions) -> Events:
 class SequenceDataModule(LightningDataModule):
     """Batches depend on the seed and the epoch alone: every device makes the same global one and takes its rows."""
 
-    def __init__(self, events: Events, options: InputOptions, seed: int = 0) -> None:
+    def __init__(self, events: Events, options: InputOptions, seed: int = 0, repeats: bool = True) -> None:
         super().__init__()
         events = events.take(np.flatnonzero(events.lengths))
         backwards = reversed_copies(events, options)
         self.options, self.seed, self.events = options, seed, events
-        self.encoder, self.encoded = Encoder.fit(events, backwards, options)
+        self.encoder, self.encoded = Encoder.fit(events, backwards, options, repeats)
 
         offsets = np.concatenate([events.offsets, len(events) + backwards.offsets[1:]])
         if options.objective == "masked":
@@ -100,6 +102,9 @@ class SequenceDataModule(LightningDataModule):
         own = slice(rank, None, world) if rank < len(targets) else slice(1)
         predicted = predicted[own] & (rank < len(targets))
         batch = make_batch(self.encoder, self.encoded, Rows(rows.events[own], rows.positions[own]), predicted)
+        strangers = torch.from_numpy((random.random(len(targets)) < STRANGERS)[own])
+        for name in OPTIONAL.keys() & batch.features.keys():  # so that the network can also do without them
+            batch.features[name][strangers] = 0
         return Step(batch, torch.from_numpy(targets[own][predicted]).long(), weight, *self._negatives(random))
 
     def _plan_for(self, epoch: int) -> tuple[Rows, list[np.ndarray]]:

@@ -32,6 +32,9 @@ def evaluate_files(recommendations: Path, truth: Path, metric: str | None = None
     items = np.full((len(answers), depth), NO_ITEM, np.int32)
     items[rows, given["rank"].to_numpy() - 1] = vocabulary.encode(given["item_id"])
     targets = vocabulary.encode(answers["item_id"])
+    if (items == NO_ITEM).all():
+        examples = f"{given['item_id'].iloc[0]!r} and {answers['item_id'].iloc[0]!r}"
+        say(f"No recommended item is among the answers. Do both files write ids alike? They begin with {examples}.")
     chosen = Metric.parse(metric or ("ndcg@10" if depth >= 10 else f"hr@{depth}"))
     scores = summarise(items, targets, chosen)
     if "phase" in answers:

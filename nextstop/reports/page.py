@@ -19,7 +19,7 @@ SPLITS = {
     "sequence that goes on after the cut gave one target.",
     "last": "Each sequence's last event was held out. Other sequences' later events were visible, so a live "
     "system may score lower.",
-    "folds": "The sequences were split into folds. Each one's last event was predicted by a model fitted on the others.",
+    "folds": "The sequences were split into folds, and each one's last event predicted from the other folds.",
     "none": "Nothing was held out, so there are no scores.",
 }
 

@@ -16,9 +16,9 @@ from zoo.networks.optimiser import RowAdamW
 EVENTS = read_log(clicks()).events
 
 
-def head_and_step(name, *overrides):
+def head_and_step(name, *overrides, repeats=True):
     config = load_spec(name, ["batch_size=600", *overrides]).config
-    data = SequenceDataModule(EVENTS, config)
+    data = SequenceDataModule(EVENTS, config, repeats=repeats)
     torch.manual_seed(0)
     head = build_network(config, data.shape).head
     for weight in head.parameters():
@@ -39,7 +39,7 @@ def test_the_exact_loss_in_chunks_equals_the_plain_one(monkeypatch, bf16, tolera
     sessions = torch.randn(len(step.targets), 64, requires_grad=True)
     assert len(sessions) > 2 * losses.FEWEST_ROWS
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-        fast = head.loss(sessions, step)
+        fast = head.loss(sessions, step)[0]
     logits = sessions @ head.table().T + head.biases.weight[:-2, 0]
     plain = cross_entropy(logits, step.targets, reduction="sum")
     assert_same_with_gradients(fast, plain, [sessions, *head.parameters()], tolerance)
@@ -52,7 +52,20 @@ def test_the_sampled_loss_equals_its_formula():
     others = (logits[:, step.negatives] - step.log_chances).masked_fill(step.negatives == step.targets[:, None], -1e9)
     own = logits.gather(1, step.targets[:, None])
     plain = cross_entropy(torch.cat([own, others], dim=1), torch.zeros_like(step.targets), reduction="sum")
-    assert_same_with_gradients(head.loss(sessions, step), plain, [sessions, *head.parameters()], 1e-4)
+    assert_same_with_gradients(head.loss(sessions, step)[0], plain, [sessions, *head.parameters()], 1e-4)
+
+
+@pytest.mark.parametrize("loss", ["exact", "sampled"])
+def test_without_repeats_earlier_items_are_left_out_of_the_softmax(loss):
+    head, step = head_and_step("sasrec", f"loss={loss}", "negatives=30", repeats=False)
+    sessions = torch.randn(len(step.targets), 64, requires_grad=True)
+    offsets = torch.full((len(sessions), 60), 0.0 if loss == "exact" else -1e9)
+    offsets[:, step.negatives] = -step.log_chances
+    for row, slot in enumerate(step.batch.slots):
+        offsets[row, step.batch.tokens.flatten()[slot - step.batch.positions.flatten()[slot] : slot + 1]] = -1e9
+        offsets[row, step.targets[row]] = 0
+    plain = cross_entropy(sessions @ head.table().T + offsets, step.targets, reduction="sum")
+    assert_same_with_gradients(head.loss(sessions, step)[0], plain, [sessions, *head.parameters()], 1e-4)
 
 
 def test_the_multi_stage_head_equals_its_formula():
@@ -65,7 +78,7 @@ def test_the_multi_stage_head_equals_its_formula():
     w1, w2 = head.mix.sigmoid()
     mixed = (first.detach() + w1 * second[0].detach() + w2 * second[1].detach()) / (1 + w1 + w2)
     plain = -sum(p.gather(1, step.targets[:, None]).log().sum() for p in (first, *second, mixed))
-    assert_same_with_gradients(head.loss(sessions, step), plain, [sessions, *head.parameters()], 1e-3)
+    assert_same_with_gradients(head.loss(sessions, step)[0], plain, [sessions, *head.parameters()], 1e-3)
     with torch.no_grad():
         torch.testing.assert_close(head.probabilities(sessions, head.table()), mixed, atol=1e-5, rtol=1e-4)
 

@@ -109,3 +109,25 @@ def test_declared_side_columns_are_used_and_then_needed():
         run.recommend(["i1", "i2"])
     asked = pd.DataFrame({"session_id": "a", "item_id": ["i1", None], "hint": ["i1", "i3"], "price": [1, None]})
     assert run.recommend(asked, k=1)["item_id"].tolist() == ["i3"]
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_it_learns_to_go_back_to_any_item(name, tmp_path):
+    pairs = np.random.default_rng(0).integers(3000, size=(600, 2))
+    events = Events.from_lists(np.tile(pairs, 3), 3000)
+    model = context_in(tmp_path, repeats=True).fit(name, config_of(name, "train.epochs=2").with_epochs(12), events)
+    unmet = np.column_stack([pairs[:50, 0], pairs[50:100, 1]])
+    queries = Queries(Events.from_lists(np.tile(unmet, 2), 3000))
+    assert (model.top_k(queries, 1).items[:, 0] == unmet[:, 0]).mean() > 0.8
+    np.testing.assert_allclose(model.score(queries, np.tile(np.arange(3000), (50, 1))).sum(axis=1), 1, rtol=1e-4)
+
+
+def test_a_regular_user_helps_but_is_not_needed():
+    frame = clicks(600, longest=5)
+    user = frame["session_id"].str[1:].astype(int) % 20
+    frame["item_id"] = frame["item_id"].where(frame["session_id"].duplicated(keep="last"), "home" + user.astype(str))
+    run = nextstop.fit(
+        "mlp_smf", frame.assign(person=user), user="person", split="folds", folds=2, epochs=40, quiet=True
+    )
+    bare = run.metrics["leaderboard"]["mlp_smf on bare lists of items"]["scores"]
+    assert run.metrics["hr@4"] > bare["hr@4"] + 0.3 and len(run.recommend(["i1"])) == 10

@@ -14,7 +14,7 @@ from datamodules.sequences import Step
 from zoo.networks.callbacks import Averaging
 from zoo.networks.config import NetworkConfig
 from zoo.networks.embeddings import ItemVectors, RowTable, table
-from zoo.networks.heads import MultiStageHead, SoftmaxHead
+from zoo.networks.heads import Cells, MultiStageHead, RepeatHead, SoftmaxHead
 from zoo.networks.optimiser import RowAdamW, rate_factor
 
 Config = TypeVar("Config", bound=NetworkConfig)
@@ -29,10 +29,12 @@ class Network(LightningModule, ABC, Generic[Config]):
         self.config, self.shape = config, shape
         self.features = [feature for feature in shape.features if feature.name != SEQUENCE]
         self.items = ItemVectors(shape, config.width, config.content_scale)
-        width = session_width or config.width
+        width = self.session_width = session_width or config.width
         outputs = self.items if config.tied else ItemVectors(shape, width, config.content_scale)
         self.head: SoftmaxHead | MultiStageHead = SoftmaxHead(shape, outputs, config.item_bias)
         self.users = table(shape.features[-1].size, width) if config.user_embedding else None
+        repeating = shape.repeats and config.repeat_lags
+        self.repeat_head = RepeatHead(shape, width, config.repeat_lags) if repeating else None
         self.averaging = Averaging(config.train.averaging)
 
     @abstractmethod
@@ -48,7 +50,18 @@ class Network(LightningModule, ABC, Generic[Config]):
         return sessions + torch.nn.functional.pad(vectors, (0, sessions.shape[1] - vectors.shape[1]))
 
     def training_step(self, step: Step) -> Tensor:
-        return self.head.loss(self(step.batch), step) * step.weight
+        sessions = self(step.batch)
+        loss, chances = self.head.loss(sessions, step)
+        if self.repeat_head:
+            loss = loss + self.repeat_head.loss(sessions[:, : self.session_width], step, chances)
+        return loss * step.weight
+
+    def probabilities(self, sessions: Tensor, batch: Batch, table: Tensor, barred: Cells | None) -> Tensor:
+        """Of every item, for the sessions of `batch.slots`. `table` is the head's."""
+        probabilities = self.head.probabilities(sessions, table, barred)
+        if not self.repeat_head:
+            return probabilities
+        return self.repeat_head.mix(probabilities, sessions[:, : self.session_width], self.repeat_head.recent(batch))
 
     def setup(self, stage: str) -> None:
         for module in self.modules():

@@ -37,6 +37,8 @@ class NetworkConfig(ModelConfig, InputOptions):
     """Score items with the table that embeds them, rather than with an output layer of its own."""
     item_bias: bool = True
     """Add a learned number for each item to its score."""
+    repeat_lags: int = Field(10, ge=0, le=256)
+    """Where repeats are allowed, a further head may point back at so many of the latest items."""
     content_scale: float | None = Field(None, gt=0)
     """Start item vectors from their content times this. Null: add a learned projection of the content instead."""
     train: Training = Field(default_factory=Training)

@@ -3,10 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+from datamodules.batches import Batch
 from datamodules.encoder import Shape
 from datamodules.sequences import Step
 from zoo.networks.embeddings import ItemVectors, RowTable
-from zoo.networks.losses import Observer, softmax_loss, top_columns
+from zoo.networks.losses import LEFT_OUT, Observer, softmax_loss, top_columns
+
+Cells = tuple[Tensor, Tensor]
+"""Rows and columns."""
 
 
 class SoftmaxHead(nn.Module):
@@ -17,38 +21,51 @@ class SoftmaxHead(nn.Module):
         self.shape, self.vectors = shape, vectors
         self.biases = RowTable(shape, 1, deviation=0) if bias else None
 
-    def loss(self, sessions: Tensor, step: Step) -> Tensor:
-        return self.cross_entropy(sessions, step)[0]
-
-    def cross_entropy(self, sessions: Tensor, step: Step, observe: Observer | None = None) -> tuple[Tensor, Tensor]:
+    def loss(self, sessions: Tensor, step: Step, observe: Observer | None = None) -> tuple[Tensor, Tensor]:
         """The summed loss and each target's probability."""
         target_logits = (sessions * self.vectors(step.targets)).sum(dim=1)
         if self.biases:
             target_logits = target_logits + self.biases(step.targets)[:, 0]
-        tokens, columns = self.columns(step)
+        tokens, columns = self.tokens(step), self.columns(step, step.targets)
+        barred = None if self.shape.repeats else self._seen(step, columns)
         biases = None
         if self.shape.sampled:  # logQ: a negative stands for 1 / chance items. The spare column stands for none.
-            biases = nn.functional.pad(-step.log_chances, (0, 1), value=-1e4)
+            biases = nn.functional.pad(-step.log_chances, (0, 1), value=LEFT_OUT)
             biases = biases + self.biases(tokens)[:, 0] if self.biases else biases
         elif self.biases:
             biases = self.biases.weight[tokens, 0]
-        return softmax_loss(sessions, self.vectors(tokens), biases, target_logits, columns, observe)
+        return softmax_loss(sessions, self.vectors(tokens), biases, target_logits, columns, barred, observe)
 
-    def columns(self, step: Step) -> tuple[Tensor | slice, Tensor]:
-        """The tokens in a step's softmax, and each target's column: its own, or else a spare one at the end."""
+    def tokens(self, step: Step) -> Tensor | slice:
+        """The tokens in a step's softmax. A sampled one ends in a spare column, for a target that was not drawn."""
+        return torch.cat([step.negatives, step.negatives[-1:]]) if self.shape.sampled else slice(self.shape.n_trained)
+
+    def columns(self, step: Step, tokens: Tensor) -> Tensor:
+        """Where these tokens stand in a step's softmax."""
         if not self.shape.sampled:
-            return slice(self.shape.n_trained), step.targets
-        tokens = torch.cat([step.negatives, step.negatives[-1:]])
-        found = torch.searchsorted(step.negatives, step.targets)
-        return tokens, torch.where(tokens[found] == step.targets, found, len(step.negatives))
+            return tokens
+        found = torch.searchsorted(step.negatives, tokens)
+        return torch.where(self.tokens(step)[found] == tokens, found, len(step.negatives))  # type: ignore[index]
+
+    def _seen(self, step: Step, own: Tensor) -> Tensor:
+        """For each target, the columns of the earlier items in its window, padded with its own.
+
+        They will never be recommended, so the network should not spend itself on pushing them down.
+        """
+        tokens = step.batch.tokens.flatten()
+        lags, exists = step.batch.lags(step.batch.tokens.shape[1])
+        exists &= (tokens < self.shape.n_trained)[lags]
+        return torch.where(exists, self.columns(step, tokens)[lags], own[:, None])
 
     def table(self) -> Tensor:
         """The vectors of all items that can be recommended."""
         return self.vectors(slice(self.shape.n_classes))
 
-    def probabilities(self, sessions: Tensor, table: Tensor) -> Tensor:
+    def probabilities(self, sessions: Tensor, table: Tensor, barred: Cells | None = None) -> Tensor:
         biases = self.biases.weight[: self.shape.n_classes, 0] if self.biases else None
         logits = nn.functional.linear(sessions, table, biases)
+        if barred:
+            logits[barred] = LEFT_OUT
         return torch.softmax(logits, dim=1, out=logits)
 
 
@@ -65,19 +82,19 @@ class MultiStageHead(nn.Module):
         self.first, self.items, self.shortlist = first, items, shortlist
         self.mix = nn.Parameter(torch.zeros(2))
 
-    def loss(self, sessions: Tensor, step: Step) -> Tensor:
+    def loss(self, sessions: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         opening, further = self._parts(sessions)
-        tokens, columns = self.first.columns(step)
+        tokens, columns = self.first.tokens(step), self.first.columns(step, step.targets)
         size = min(self.shortlist, self.first.shape.n_trained if isinstance(tokens, slice) else len(tokens) - 1)
         best = [columns.new_empty(0, size)]
-        first_loss, first = self.first.cross_entropy(opening, step, lambda part: best.append(top_columns(part, size)))
+        first_loss, first = self.first.loss(opening, step, lambda part: best.append(top_columns(part, size)))
         chosen = torch.cat(best)
         is_target = chosen == columns[:, None]
         if not isinstance(tokens, slice):
             chosen = torch.where(is_target, step.targets[:, None], tokens[chosen])
         second = (self._rerank(further, chosen) * is_target[:, None]).sum(dim=2) + self.OUTSIDE
         mixed = torch.cat([first[:, None], second], dim=1).detach().mul(self.weights()).sum(dim=1)
-        return first_loss - second.log().sum() - mixed.log().sum()
+        return first_loss - second.log().sum() - mixed.log().sum(), mixed.detach()
 
     def weights(self) -> Tensor:
         weights = nn.functional.pad(self.mix.sigmoid(), (1, 0), value=1)
@@ -86,9 +103,9 @@ class MultiStageHead(nn.Module):
     def table(self) -> Tensor:
         return self.first.table()
 
-    def probabilities(self, sessions: Tensor, table: Tensor) -> Tensor:
+    def probabilities(self, sessions: Tensor, table: Tensor, barred: Cells | None = None) -> Tensor:
         opening, further = self._parts(sessions)
-        first, weights = self.first.probabilities(opening, table), self.weights()
+        first, weights = self.first.probabilities(opening, table, barred), self.weights()
         chosen = top_columns(first, min(self.shortlist, first.shape[1]))
         second = (self._rerank(further, chosen) * weights[1:, None]).sum(dim=1)
         return first.mul_(weights[0]).scatter_add_(1, chosen, second)
@@ -100,5 +117,37 @@ class MultiStageHead(nn.Module):
     def _rerank(self, further: Tensor, tokens: Tensor) -> Tensor:
         """Sessions x heads x shortlist. Each distinct item is embedded once."""
         distinct, inverse = tokens.unique(return_inverse=True)
-        logits = further @ self.items(distinct).T
-        return logits.gather(2, inverse[:, None].expand(-1, 2, -1)).float().softmax(dim=2)
+        with torch.autocast(further.device.type, enabled=False):
+            vectors = nn.functional.embedding(inverse, self.items(distinct))
+            return (further.float() @ vectors.mT).softmax(dim=2)
+
+
+class RepeatHead(nn.Module):
+    """Moves a share of the probability to the latest items, by their places. An item table alone learns this slowly,
+    item by item. The other head's probabilities are taken as given.
+    """
+
+    def __init__(self, shape: Shape, session_width: int, lags: int) -> None:
+        super().__init__()
+        self.shape, self.lags = shape, lags
+        self.gate = nn.Linear(session_width, lags)
+        nn.init.zeros_(self.gate.weight)
+        nn.init.constant_(self.gate.bias, -3)
+
+    def recent(self, batch: Batch) -> Tensor:
+        slots, exists = batch.lags(self.lags)
+        return batch.tokens.flatten()[slots].masked_fill(~exists, self.shape.blank)
+
+    def loss(self, sessions: Tensor, step: Step, chances: Tensor) -> Tensor:
+        recent = self.recent(step.batch)
+        given = torch.cat([chances[:, None], recent == step.targets[:, None]], dim=1)
+        return -(self._shares(sessions, recent) * given).sum(dim=1).clamp_min(1e-12).log().sum()
+
+    def mix(self, probabilities: Tensor, sessions: Tensor, recent: Tensor) -> Tensor:
+        shares, columns = self._shares(sessions, recent), recent.clamp(max=self.shape.n_classes - 1).long()
+        return probabilities.mul_(shares[:, :1]).scatter_add_(1, columns, shares[:, 1:])
+
+    def _shares(self, sessions: Tensor, recent: Tensor) -> Tensor:
+        """Of the other head, then of each recent item."""
+        logits = self.gate(sessions).float().masked_fill(recent >= self.shape.n_classes, LEFT_OUT)
+        return nn.functional.pad(logits, (1, 0)).softmax(dim=1)

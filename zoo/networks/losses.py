@@ -10,6 +10,8 @@ from zoo.networks.layers import compute_type
 
 CELLS_ON_CPU, CELLS_ON_GPU = 2**22, 2**27
 FEWEST_ROWS = 128
+LEFT_OUT = -1e4
+"""A logit that takes no share of a softmax."""
 
 Observer = Callable[[Tensor], None]
 
@@ -20,14 +22,15 @@ def softmax_loss(
     biases: Tensor | None,
     target_logits: Tensor,
     columns: Tensor,
+    barred: Tensor | None = None,
     observe: Observer | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The summed loss, and each target's probability (detached).
 
     The logits are `sessions @ vectors.T + biases`, with `target_logits` written into each row at `columns`.
-    `observe` is shown each chunk of probabilities.
+    Each row's other columns in `barred` are left out of its softmax. `observe` is shown each chunk of probabilities.
     """
-    return _SoftmaxLoss.apply(sessions, vectors, biases, target_logits, columns, observe)
+    return _SoftmaxLoss.apply(sessions, vectors, biases, target_logits, columns, barred, observe)
 
 
 class _SoftmaxLoss(torch.autograd.Function):
@@ -41,6 +44,7 @@ class _SoftmaxLoss(torch.autograd.Function):
         biases: Tensor | None,
         target_logits: Tensor,
         columns: Tensor,
+        barred: Tensor | None,
         observe: Observer | None,
     ) -> tuple[Tensor, Tensor]:
         device, dtype = sessions.device.type, compute_type(vectors)
@@ -56,6 +60,8 @@ class _SoftmaxLoss(torch.autograd.Function):
                 # Indexing, because `scatter_` copies a whole bf16 tensor on a CPU.
                 own = torch.arange(len(columns[rows]), device=columns.device), columns[rows]
                 logits = torch.nn.functional.linear(sessions[rows], vectors, biases)
+                if barred is not None:
+                    logits[own[0][:, None], barred[rows]] = LEFT_OUT
                 logits[own] = target_logits[rows]
                 probabilities = torch.softmax(logits, dim=1, out=logits)
                 chances[rows] = probabilities[own]
@@ -72,7 +78,7 @@ class _SoftmaxLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None
+        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None, None
 
 
 def top_columns(scores: Tensor, k: int, block: int = 16) -> Tensor:

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from torch import Tensor
 
 from datamodules.batches import query_batches
-from datamodules.encoder import Encoder, Shape
+from datamodules.encoder import OPTIONAL, Encoder, Shape
 from datamodules.events import Events, HeldOut, Queries, save_arrays
 from datamodules.sequences import SequenceDataModule
 from datamodules.splits import sample
@@ -22,6 +22,7 @@ from zoo.metrics import MOST_CHECKS, Metric, ranks_of
 from zoo.networks.base import Network
 from zoo.networks.callbacks import Checks
 from zoo.networks.config import NetworkConfig
+from zoo.networks.heads import Cells
 from zoo.networks.losses import CELLS_ON_CPU, CELLS_ON_GPU
 from zoo.topk import Catalogue, Ranking
 
@@ -44,7 +45,7 @@ class NetworkModel(Model[NetworkConfig]):
     _table: Tensor | None = None
 
     def _fit(self, events: Events, context: Context) -> None:
-        data = SequenceDataModule(events, self.config, context.seed)
+        data = SequenceDataModule(events, self.config, context.seed, context.repeats)
         torch.manual_seed(context.seed)
         self.encoder, self.network = data.encoder, build_network(self.config, data.shape)
         self.catalogue = self.catalogue.only(self.encoder.tokens[:-1] < data.shape.n_classes)
@@ -72,7 +73,7 @@ class NetworkModel(Model[NetworkConfig]):
         return self.encoder.needs()
 
     def prefers(self) -> set[str]:
-        return {"sequence"} if self.config.user_embedding else set()
+        return {field for name, field in OPTIONAL.items() if name in {f.name for f in self.encoder.shape.features}}
 
     @cached_property
     def item_vectors(self) -> np.ndarray:
@@ -124,9 +125,20 @@ class NetworkModel(Model[NetworkConfig]):
         table = head.table() if self._table is None else self._table
         size = max(64, (CELLS_ON_CPU if device.type == "cpu" else CELLS_ON_GPU) // len(table))
         for rows, batch in query_batches(self.encoder, queries):
-            sessions = self.network(move_data_to_device(batch, device))
+            batch = move_data_to_device(batch, device)
+            sessions = self.network(batch)
             for start in range(0, len(rows), size):
-                yield rows[start : start + size], head.probabilities(sessions[start : start + size], table)
+                part = slice(start, start + size)
+                piece, seen = batch._replace(slots=batch.slots[part]), self._seen(queries, rows[part])
+                yield rows[part], self.network.probabilities(sessions[part], piece, table, seen)
+
+    def _seen(self, queries: Queries, rows: np.ndarray) -> Cells | None:
+        if self.encoder.shape.repeats:
+            return None
+        history = queries.history.take(rows)
+        cells = np.stack([history.owners, self.encoder.tokens[history.items]])
+        owners, tokens = torch.from_numpy(cells[:, cells[1] < self.encoder.shape.n_classes]).to(self.network.device)
+        return owners, tokens
 
     def _check(self, checks: HeldOut, metric: Metric, trainer: Trainer) -> float:
         """Each device ranks its own queries, without padding. Counts of each rank add up exactly."""

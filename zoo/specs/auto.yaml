@@ -1,9 +1,7 @@
 description: "The one to use: counts, a network and item content propose, and LightGBM and CatBoost rank"
 kind: ranker
 sources:
-  sasrec:
-    candidates: 150
-    model: {extends: sasrec, layers: 1, loss: sampled, train: {max_epochs: 40, patience: 2}}
+  sasrec: {model: {extends: sasrec}, candidates: 150}
   transitions: {model: {extends: transitions}, candidates: 80}
   item_cf: {model: {extends: item_cf, window: 20, neighbours: 200}, candidates: 60}
   content: {model: {kind: content}, candidates: 40, needs: content}
@@ -12,6 +10,7 @@ candidates: 200
 features:
   sources: true
   co_occurrence: true
+  second_order: true
   embeddings: true
   content: true
   popularity: true

@@ -1,5 +1,7 @@
 description: gru_ms_smf at the contest's size and schedule
 extends: gru_ms_smf
+tied: false
+repeat_lags: 0
 width: 400
 hidden: 768
 dropout: 0.0

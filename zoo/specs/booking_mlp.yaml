@@ -1,5 +1,6 @@
 description: mlp_smf at the contest's size and schedule
 extends: mlp_smf
+repeat_lags: 0
 width: 64
 hidden: 1024
 dropout: 0.2

@@ -1,5 +1,6 @@
 description: xlnet_smf at a size for the contest (the winners never published theirs)
 extends: xlnet_smf
+repeat_lags: 0
 width: 256
 layers: 2
 heads: 8

@@ -1,6 +1,5 @@
 description: A GRU over the last five stops, with a multi-stage head that re-ranks its top 50
 kind: gru_ms_smf
-tied: false
 trip_features: true
 rare: null
 reverse: null
