@@ -17,17 +17,17 @@ class PopularityConfig(ModelConfig):
 class TransitionsConfig(ModelConfig):
     model = "ranking.transitions:Transitions"
     kind: str = "transitions"
-    window: int = Field(10, ge=1, le=1000)
+    window: int = Field(20, ge=1, le=1000)
     """A pair is an event and one of so many after it."""
-    gap_power: NonNegativeFloat = 1.0
+    gap_power: NonNegativeFloat = 0.6
     """A pair counts 1 / gap ** gap_power."""
-    backward: float = Field(0.0, ge=0, le=1)
+    backward: float = Field(0.15, ge=0, le=1)
     """What a pair counts in the opposite direction, relative to its own."""
     source_power: float = Field(0.5, ge=0, le=1)
     """An item's counts are divided by its popularity to this power."""
     history: int = Field(20, ge=1, le=1000)
     """The newest events of a query that count."""
-    recency_power: NonNegativeFloat = 1.0
+    recency_power: NonNegativeFloat = 1.3
     """The n-th newest counts 1 / n ** recency_power."""
     neighbours: int = Field(500, ge=1, le=100_000)
     """Successors kept for each item."""

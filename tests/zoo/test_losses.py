@@ -57,7 +57,7 @@ def test_the_sampled_loss_equals_its_formula():
 
 @pytest.mark.parametrize("loss", ["exact", "sampled"])
 def test_without_repeats_earlier_items_are_left_out_of_the_softmax(loss):
-    head, step = head_and_step("sasrec", f"loss={loss}", "negatives=30", repeats=False)
+    head, step = head_and_step("sasrec", f"loss={loss}", "negatives=30", "lookahead=0", repeats=False)
     sessions = torch.randn(len(step.targets), 64, requires_grad=True)
     offsets = torch.full((len(sessions), 60), 0.0 if loss == "exact" else -1e9)
     offsets[:, step.negatives] = -step.log_chances
@@ -66,6 +66,24 @@ def test_without_repeats_earlier_items_are_left_out_of_the_softmax(loss):
         offsets[row, step.targets[row]] = 0
     plain = cross_entropy(sessions @ head.table().T + offsets, step.targets, reduction="sum")
     assert_same_with_gradients(head.loss(sessions, step)[0], plain, [sessions, *head.parameters()], 1e-4)
+
+
+@pytest.mark.parametrize("loss", ["exact", "sampled"])
+def test_lookahead_is_cross_entropy_with_soft_labels(loss):
+    head, step = head_and_step("sasrec", f"loss={loss}", "negatives=30", "lookahead=0.44")
+    sessions = torch.randn(len(step.targets), 64, requires_grad=True)
+    labels, offsets = torch.zeros(len(sessions), 60), torch.full((len(sessions), 60), 0.0 if loss == "exact" else -1e9)
+    offsets[:, step.negatives] = -step.log_chances
+    windows = (step.batch.slots - step.batch.positions.flatten()[step.batch.slots]).tolist()
+    for row, window in enumerate(windows):
+        for gap, share in enumerate([0.56, 0.24, 0.12, 0.08]):
+            labels[row, step.targets[row + gap if windows[row + gap : row + gap + 1] == [window] else row]] += share
+    logits = sessions @ head.table().T + offsets * (labels == 0)
+    fast, chances = head.loss(sessions, step)
+    assert_same_with_gradients(
+        fast, cross_entropy(logits, labels, reduction="sum"), [sessions, *head.parameters()], 1e-4
+    )
+    torch.testing.assert_close(chances, logits.softmax(1)[range(len(windows)), step.targets])
 
 
 def test_the_multi_stage_head_equals_its_formula():
@@ -99,7 +117,7 @@ def test_only_touched_rows_move_and_as_adamw_moves_them(sparse):
     ours, theirs = (torch.nn.Embedding.from_pretrained(torch.ones(5, 3), freeze=False) for _ in range(2))
     ours.sparse = sparse
     by_row = RowAdamW([{"params": [ours.weight], "by_row": True}], 0.1, 0.1)
-    plain = torch.optim.AdamW([theirs.weight], 0.1, betas=(0.9, 0.98), weight_decay=0.1)
+    plain = torch.optim.AdamW([theirs.weight], 0.1, weight_decay=0.1)
     for table, optimiser in [(ours, by_row), (theirs, plain)] * 3:
         optimiser.zero_grad()
         table(torch.tensor([1, 3, 3])).square().sum().backward()

@@ -31,7 +31,7 @@ class Network(LightningModule, ABC, Generic[Config]):
         self.items = ItemVectors(shape, config.width, config.content_scale)
         width = self.session_width = session_width or config.width
         outputs = self.items if config.tied else ItemVectors(shape, width, config.content_scale)
-        self.head: SoftmaxHead | MultiStageHead = SoftmaxHead(shape, outputs, config.item_bias)
+        self.head: SoftmaxHead | MultiStageHead = SoftmaxHead(shape, outputs, config.item_bias, config.lookahead)
         self.users = table(shape.features[-1].size, width) if config.user_embedding else None
         repeating = shape.repeats and config.repeat_lags
         self.repeat_head = RepeatHead(shape, width, config.repeat_lags) if repeating else None

@@ -37,6 +37,8 @@ class NetworkConfig(ModelConfig, InputOptions):
     """Score items with the table that embeds them, rather than with an output layer of its own."""
     item_bias: bool = True
     """Add a learned number for each item to its score."""
+    lookahead: float = Field(0.0, ge=0, lt=1)
+    """The share of the loss that goes to the three targets after the next. It helps where order is loose."""
     repeat_lags: int = Field(10, ge=0, le=256)
     """Where repeats are allowed, a further head may point back at so many of the latest items."""
     content_scale: float | None = Field(None, gt=0)
@@ -96,5 +98,7 @@ class MlpConfig(LagConfig):
 class GruConfig(LagConfig):
     network = "zoo.networks.gru:GruMsSmf"
     kind: str = "gru_ms_smf"
+    lookahead: float = Field(0.0, ge=0, le=0)
+    """Always 0: it would show the later targets to the shortlist."""
     shortlist: int = Field(50, ge=0, le=1000)
     """How many of stage one's best items the two further heads re-rank. 0 leaves stage one alone."""

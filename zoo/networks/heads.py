@@ -9,6 +9,8 @@ from datamodules.sequences import Step
 from zoo.networks.embeddings import ItemVectors, RowTable
 from zoo.networks.losses import LEFT_OUT, Observer, softmax_loss, top_columns
 
+LOOKAHEAD = 3
+
 Cells = tuple[Tensor, Tensor]
 """Rows and columns."""
 
@@ -16,25 +18,46 @@ Cells = tuple[Tensor, Tensor]
 class SoftmaxHead(nn.Module):
     """Session-based matrix factorisation: a logit is the session's vector times the item's, plus the item's bias."""
 
-    def __init__(self, shape: Shape, vectors: ItemVectors, bias: bool) -> None:
+    def __init__(self, shape: Shape, vectors: ItemVectors, bias: bool, lookahead: float = 0) -> None:
         super().__init__()
-        self.shape, self.vectors = shape, vectors
+        self.shape, self.vectors, self.lookahead = shape, vectors, lookahead
         self.biases = RowTable(shape, 1, deviation=0) if bias else None
 
     def loss(self, sessions: Tensor, step: Step, observe: Observer | None = None) -> tuple[Tensor, Tensor]:
         """The summed loss and each target's probability."""
-        target_logits = (sessions * self.vectors(step.targets)).sum(dim=1)
+        answers, shares = self._answers(step)
+        logits = (sessions[:, None] * self.vectors(answers)).sum(dim=2)
         if self.biases:
-            target_logits = target_logits + self.biases(step.targets)[:, 0]
-        tokens, columns = self.tokens(step), self.columns(step, step.targets)
-        barred = None if self.shape.repeats else self._seen(step, columns)
-        biases = None
-        if self.shape.sampled:  # logQ: a negative stands for 1 / chance items. The spare column stands for none.
-            biases = nn.functional.pad(-step.log_chances, (0, 1), value=LEFT_OUT)
-            biases = biases + self.biases(tokens)[:, 0] if self.biases else biases
-        elif self.biases:
-            biases = self.biases.weight[tokens, 0]
-        return softmax_loss(sessions, self.vectors(tokens), biases, target_logits, columns, barred, observe)
+            logits = logits + self.biases(answers)[..., 0]
+        # All of a row's answers share its target's column, so a sampled softmax holds them, drawn or not.
+        counted = ~(answers[:, :, None] == answers[:, None, :]).tril(-1).any(dim=2)
+        joint = logits.masked_fill(~counted, LEFT_OUT).logsumexp(dim=1)
+        tokens, barred = self.tokens(step), self.columns(step, answers)
+        columns = barred[:, 0]
+        if not self.shape.repeats:
+            barred = torch.cat([barred, self._seen(step, columns)], dim=1)
+        loss, chances = softmax_loss(
+            sessions, self.vectors(tokens), self._biases(step), joint, columns, barred, observe
+        )
+        return loss + (joint - logits @ shares).sum(), chances * (logits[:, 0] - joint).detach().exp()
+
+    def _answers(self, step: Step) -> tuple[Tensor, Tensor]:
+        """Each target and those after it in its window, and their shares of the loss. The target fills a short row."""
+        gaps = torch.arange(LOOKAHEAD + 1 if self.lookahead else 1, device=step.targets.device)
+        slots = step.batch.slots
+        windows = slots - step.batch.positions.flatten()[slots]
+        own = torch.arange(len(slots), device=slots.device)[:, None]
+        later = (own + gaps).clamp(max=len(slots) - 1)
+        later = torch.where((later == own + gaps) & (windows[later] == windows[own]), later, own)
+        shares = self.lookahead / gaps[1:] / (1 / gaps[1:]).sum()
+        return step.targets[later], nn.functional.pad(shares, (1, 0), value=1 - self.lookahead)
+
+    def _biases(self, step: Step) -> Tensor | None:
+        if not self.shape.sampled:
+            return self.biases.weight[: self.shape.n_trained, 0] if self.biases else None
+        # logQ: a negative stands for 1 / chance items. The spare column stands for none.
+        corrections = nn.functional.pad(-step.log_chances, (0, 1), value=LEFT_OUT)
+        return corrections + self.biases(self.tokens(step))[:, 0] if self.biases else corrections
 
     def tokens(self, step: Step) -> Tensor | slice:
         """The tokens in a step's softmax. A sampled one ends in a spare column, for a target that was not drawn."""

@@ -22,7 +22,7 @@ def softmax_loss(
     biases: Tensor | None,
     target_logits: Tensor,
     columns: Tensor,
-    barred: Tensor | None = None,
+    barred: Tensor,
     observe: Observer | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The summed loss, and each target's probability (detached).
@@ -44,7 +44,7 @@ class _SoftmaxLoss(torch.autograd.Function):
         biases: Tensor | None,
         target_logits: Tensor,
         columns: Tensor,
-        barred: Tensor | None,
+        barred: Tensor,
         observe: Observer | None,
     ) -> tuple[Tensor, Tensor]:
         device, dtype = sessions.device.type, compute_type(vectors)
@@ -60,8 +60,7 @@ class _SoftmaxLoss(torch.autograd.Function):
                 # Indexing, because `scatter_` copies a whole bf16 tensor on a CPU.
                 own = torch.arange(len(columns[rows]), device=columns.device), columns[rows]
                 logits = torch.nn.functional.linear(sessions[rows], vectors, biases)
-                if barred is not None:
-                    logits[own[0][:, None], barred[rows]] = LEFT_OUT
+                logits[own[0][:, None], barred[rows]] = LEFT_OUT
                 logits[own] = target_logits[rows]
                 probabilities = torch.softmax(logits, dim=1, out=logits)
                 chances[rows] = probabilities[own]

@@ -40,7 +40,7 @@ class RowAdamW(torch.optim.Optimizer):
                 state["step"] = updates[-1][-1]
             if updates:
                 weights, means, squares, grads, steps = map(list, zip(*updates, strict=True))
-                settings = {"lr": group["lr"], "weight_decay": group["weight_decay"], "beta1": 0.9, "beta2": 0.98}
+                settings = {"lr": group["lr"], "weight_decay": group["weight_decay"], "beta1": 0.9, "beta2": 0.999}
                 adamw(
                     weights,
                     grads,
