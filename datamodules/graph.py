@@ -59,7 +59,8 @@ class WalkData(LightningDataModule):
     def batches(self, epoch: int, rank: int = 0, world_size: int = 1) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """A rank's share of each of the epoch's batches, which are the same for any number of ranks."""
         random = np.random.default_rng([self.seed, epoch])
-        walks = self.walker.walk(random.permutation(self.nodes), self.length, self.p, self.q, random.integers(2**62))
+        starts, seed = random.permutation(self.nodes), int(random.integers(2**62))
+        walks = self.walker.walk(starts, self.length, self.p, self.q, seed)
         noise = np.bincount(walks.ravel()) ** 0.75
         draws = random.multinomial(len(walks) * NEGATIVES_PER_WALK, noise / noise.sum())
         negatives = random.permutation(np.repeat(np.arange(len(noise)), draws)).reshape(len(walks), -1)

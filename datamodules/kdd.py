@@ -11,10 +11,11 @@ from pyarrow import csv
 
 from datamodules.errors import UsageError
 from datamodules.events import Events, Schema, offsets_of
+from datamodules.items import by_code
 from datamodules.kdd_split import NO_PHASE, PHASE, PHASES, QUERY_TIME, queries_of
 from datamodules.log import Log
 from datamodules.options import TIME, USER, Column, DataOptions
-from datamodules.vocabulary import UNKNOWN, Vocabulary, keys_of
+from datamodules.vocabulary import Vocabulary, keys_of
 
 TRAIN, TEST, QUERIES = "underexpose_train_click", "underexpose_test_click", "underexpose_test_qtime"
 ITEM_FILE, USER_FILE = "underexpose_item_feat.csv", "underexpose_user_feat.csv"
@@ -65,9 +66,7 @@ def read_kdd(folder: Path, vocabulary: Vocabulary | None = None) -> Log:
         keys=keys,
         columns={PHASES: phases},
         traits=traits | (_read_profiles(user_file, users) if user_file else {}),
-        content={
-            name: _placed(values, vocabulary.encode(described), len(vocabulary)) for name, values in vectors.items()
-        },
+        content={name: by_code(values, described, vocabulary) for name, values in vectors.items()},
     )
 
     present = sorted({phase for found in files.values() for phase in found})
@@ -149,9 +148,3 @@ def _read_profiles(path: Path, users: Vocabulary) -> dict[str, np.ndarray]:
     table = _read_table(path, USER_COLUMNS).drop_duplicates("user").set_index("user").reindex(users.ids)
     table["gender"] = table["gender"].map({"M": 0.0, "F": 1.0})
     return {name: table[name].to_numpy(np.float32) for name in table}
-
-
-def _placed(values: np.ndarray, codes: np.ndarray, size: int) -> np.ndarray:
-    placed = np.zeros((size, values.shape[1]), np.float32)
-    placed[codes[codes != UNKNOWN]] = values[codes != UNKNOWN]
-    return placed

@@ -1,5 +1,7 @@
 """One level of a ranker: sources fitted on some events, and the way from a query to its scored candidates."""
 
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
@@ -18,7 +20,7 @@ from zoo.topk import NO_ITEM, Catalogue, Ranking
 
 Result = TypeVar("Result")
 
-UNION = "all sources"
+UNION, ASKED = "all sources", "queries asked"
 CELLS_PER_RETRIEVAL = 2**20
 CELLS_PER_BATCH = 2**15
 """Small enough that a batch's features stay in the processor's cache."""
@@ -43,20 +45,22 @@ class Level:
         return Ranking.join(rankings)
 
     def examples(
-        self, held_out: HeldOut, catalogue: Catalogue, medians: np.ndarray, random: np.random.Generator
-    ) -> tuple[Examples, dict[str, int]]:
-        """The training rows of these queries, and how many targets each source and their union retrieved."""
-        parts, hits = [], dict.fromkeys([*self.retrieval.proposing, UNION], 0)
+        self, held_out: HeldOut, catalogue: Catalogue, medians: np.ndarray, random: np.random.Generator, until: float
+    ) -> tuple[Examples, Counter[str]]:
+        """The training rows of as many queries as time allows, and how many were ASKED and retrieved by each source."""
+        parts, tally = [], Counter[str]()
         for rows, piece in self._pieces(held_out.queries):
             targets, lists = held_out.targets[rows, None], self.retrieval.propose(piece)
             items = self.retrieval.unite(piece, lists, catalogue)
-            for name, listed in (lists | {UNION: items}).items():
-                hits[name] += int(((listed == targets) & (listed != NO_ITEM)).sum())
+            hits = {name: int((listed == targets).sum()) for name, listed in (lists | {UNION: items}).items()}
+            tally.update(hits | {ASKED: len(piece)})
             columns = columns_of(targets, items, self.archive.events.n_items)[:, 0]
             kept = np.flatnonzero((columns >= 0) & ((items != NO_ITEM).sum(axis=1) > 1))
             if len(kept):
                 parts += self._rows(piece.take(kept), items[kept], columns[kept], medians, random)
-        return Examples.join(parts), hits
+            if time.time() > until:
+                break
+        return Examples.join(parts), tally
 
     def degrees(self, queries: Queries, items: np.ndarray, medians: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """How often each item of a query's row was seen, and whether that is rarely."""

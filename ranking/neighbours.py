@@ -47,7 +47,7 @@ class Neighbours(NamedTuple):
 
 @kernel
 def keep_strongest(items: np.ndarray, weights: np.ndarray, table: Neighbours, row: int) -> None:
-    """Fills a row of the table with the strongest entries that it has room for. The earlier of equals stays."""
+    """Fills a row of the table with the strongest positive entries that fit. The earlier of equals stays."""
     start, room = table.starts[row], table.starts[row + 1] - table.starts[row]
     # Positive floats order as their bits do. Counting vectorises, so bisection beats a partial sort several times.
     bits, least, ties = weights.view(np.int32), np.int32(0), 0
@@ -59,7 +59,7 @@ def keep_strongest(items: np.ndarray, weights: np.ndarray, table: Neighbours, ro
                 least = trial
             if above == room:
                 break
-        ties = room - _count_above(bits, least)
+        ties = room - _count_above(bits, least) if least else 0
     kept_items, kept_weights, size = table.items[start : start + room], table.weights[start : start + room], 0
     for place in range(len(bits)):
         if size == room:

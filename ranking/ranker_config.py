@@ -126,7 +126,7 @@ class Adjustment(Options):
 
     floor: PositiveShare = 1.0
     """A score is multiplied by max(floor, 1 / ln(count + 2)). At 1 this is off."""
-    rare_boost: PositiveFloat = 1.0
+    rare_boost: float = Field(1.0, ge=1)
     """The factor for items seen no more often than the median target. The run holds its measured trade-off."""
 
 

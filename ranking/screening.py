@@ -14,5 +14,5 @@ def mean_variance_index(values: np.ndarray, labels: np.ndarray) -> float:
     for label in np.unique(labels):
         members = groups[labels == label]
         within = np.cumsum(np.bincount(members, minlength=len(sizes))) / len(members)
-        index += len(members) / len(values) * (sizes @ (within - overall) ** 2) / len(values)
-    return float(index)
+        index += len(members) / len(values) * float(sizes @ (within - overall) ** 2) / len(values)
+    return index

@@ -81,8 +81,8 @@ def _fill(index: Occurrences, weights: _PairWeights, spaces: _Spaces, start: int
             size = add_row(index.items[low:high], pairs, weights.by_sequence[owner], totals, touched, size)
         totals[item] = 0
         for place in range(size):
-            other = np.uint32(touched[place])
-            scores[place], totals[other] = totals[other] * weights.by_item[item] * weights.by_neighbour[other], 0
+            found = np.uint32(touched[place])
+            scores[place], totals[found] = totals[found] * weights.by_item[item] * weights.by_neighbour[found], 0
         if len(spaces.powers):
             _multiply(spaces, item, touched[:size], scores)
         keep_strongest(touched[:size], scores[:size], table, item)

@@ -18,7 +18,7 @@ from ranking.adjustment import BOOSTS, median_degrees, popularity_factors
 from ranking.committee import Committee
 from ranking.examples import Examples
 from ranking.features.registry import Feature
-from ranking.level import Level
+from ranking.level import ASKED, Level
 from ranking.ranker_config import RankerConfig
 from ranking.screening import mean_variance_index
 from zoo.config import ModelConfig
@@ -28,6 +28,8 @@ from zoo.topk import Catalogue
 
 SOURCES_TIME = 0.7
 """Of a time limit. The rest is for features and boosters."""
+ROWS_TIME = 0.2
+"""Of the time that is left when a level begins to make its rows."""
 NETWORK_COST = 10
 """A network's claim on that time, against a counting model's."""
 MOST_CHECKS = 5000
@@ -82,8 +84,9 @@ class Training:
             level = self._level(fold.visible, self.settled, f"inner {number}")
             parts.append(Examples.of(self._remembered(level, fold, deeper)))
             room -= len(deeper)
-        recall = {name: float(hits[0]) / max(len(lessons), 1) for name, hits in section("hits", arrays).items()}
-        return parts[0] if len(parts) == 1 else Examples.join(parts), dict(sorted(recall.items()))
+        tally = section("tally", arrays)
+        recall = {name: float(tally[name] / tally[ASKED]) for name in sorted(tally) if name != ASKED}
+        return parts[0] if len(parts) == 1 else Examples.join(parts), recall
 
     def screen(self, examples: Examples) -> tuple[list[str], dict[str, float]]:
         """The columns to learn from, and the Mean Variance Indices by which they were chosen."""
@@ -165,12 +168,13 @@ class Training:
         optional = extras and not any(model.needs() for model in sources)
         stripped = self._draws(lessons, 4) < (self.config.sampling.bare_share if optional else 0)
         bare = lessons.take(np.flatnonzero(stripped))
-        parts, hits = [], Counter[str]()
-        for group in (lessons.take(np.flatnonzero(~stripped)), replace(bare, queries=bare.queries.bare())):
-            examples, found = level.examples(_answerable(group, catalogue)[1], catalogue, self.medians, random)
+        until = time.time() + ROWS_TIME * (self.context.deadline - time.time())
+        parts, tally = [], Counter[str]()
+        for group in (replace(bare, queries=bare.queries.bare()), lessons.take(np.flatnonzero(~stripped))):
+            examples, found = level.examples(_answerable(group, catalogue)[1], catalogue, self.medians, random, until)
             parts.append(examples)
-            hits.update(found)
-        return Examples.join(parts).arrays() | prefixed("hits", {name: np.array([n]) for name, n in hits.items()})
+            tally.update(found)
+        return Examples.join(parts).arrays() | prefixed("tally", {name: np.array(n) for name, n in tally.items()})
 
     def _draws(self, held_out: HeldOut, salt: int) -> np.ndarray:
         """A number from 0 to 1 for each query."""

@@ -43,7 +43,7 @@ class VectorModel(Model[Config]):
 
     @cached_property
     def _described(self) -> np.ndarray:
-        return self.item_vectors.any(axis=1)
+        return np.count_nonzero(self.item_vectors, axis=1) > 0
 
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
         profiles, items = self._profiles(queries.history), np.arange(len(self.item_vectors), dtype=np.int32)

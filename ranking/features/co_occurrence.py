@@ -39,8 +39,8 @@ class _Asked(NamedTuple):
 
 @feature()
 def co_occurrence(batch: Batch) -> Arrays:
-    columns = {}
-    counts = batch.archive.events.counts[batch.items].clip(min=1).astype(np.float32)
+    columns: dict[str, np.ndarray] = {}
+    counts = batch.archive.timeline.before(batch.items, batch.horizon).clip(min=1).astype(np.float32)
     for side, events in batch.sides.items():
         found = pair_statistics(batch.archive, events, batch.items, batch.now, batch.horizon)
         found["explained"] = found["pairs"] / counts

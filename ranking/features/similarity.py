@@ -25,7 +25,7 @@ def sources(batch: Batch) -> Arrays:
 @feature()
 def second_order(batch: Batch) -> Arrays:
     """The six measures, on the graph of each source that is an Item CF."""
-    columns = {}
+    columns: dict[str, np.ndarray] = {}
     for name, model in _distinct(batch).items():
         if isinstance(model, ItemCF):
             for side, events in batch.sides.items():

@@ -1,0 +1,92 @@
+"""What each stage and feature group adds to a run of debias_contest or debias_ranker on the KDD Cup clicks.
+
+    python benchmarks/debiasing.py RUN KDD_FOLDER
+
+The sources and the training rows come from the run. To save time, the boosters learn from two samples only.
+"""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from datamodules.events import Fold
+from datamodules.kdd import read_kdd
+from datamodules.kdd_split import PHASE, split_clicks
+from nextstop.context import Job, Rules
+from nextstop.monitor import Monitor
+from nextstop.specs import load_spec, with_overrides
+from ranking.adjustment import popularity_factors
+from ranking.committee import Committee
+from ranking.features.registry import find
+from ranking.kdd_metric import FINAL_PHASES, fold_scores
+from ranking.ranker_config import Adjustment
+from ranking.training import Training
+from zoo.metrics import Metric, ranks_of
+from zoo.store import Store
+from zoo.topk import Catalogue
+
+GROUPS = {
+    "phase counts": ("phase_",),
+    "all counts": ("popularity.", "phase_", "taste."),
+    "time": ("timing.", "recent_popularity.", "later_popularity."),
+    "co-occurrence": ("co_occurrence.",),
+    "second order": ("second_order.",),
+    "walk embeddings": ("node2vec", "deepwalk"),
+    "SASRec": ("sasrec",),
+    "later clicks": (".later_",),
+}
+"""A column belongs to a group if its name holds one of these."""
+ADJUSTMENTS = {"no adjustment": Adjustment(), "popularity factor": Adjustment(floor=0.61)} | {
+    f"factor and boost {boost}": Adjustment(floor=0.61, rare_boost=boost) for boost in (2, 3, 5)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("folder", type=Path)
+    arguments = parser.parse_args()
+    fold = split_clicks(read_kdd(arguments.folder).events)
+    final = np.flatnonzero(np.isin(fold.held_out.queries.coming[PHASE], FINAL_PHASES))
+    with tempfile.TemporaryDirectory() as scratch:
+        rules, folder = Rules(split="last", metric=Metric("ndcg", 50), repeats=False, seed=0), Path(scratch)
+        job = Job(folder, rules, Monitor(folder, quiet=True), Store(folder / "stages", arguments.run / "stages"))
+        ablate(arguments.run, replace(fold, held_out=fold.held_out.take(final)), job)
+
+
+def ablate(run: Path, fold: Fold, job: Job) -> None:
+    config, context = load_spec(run / "config.yaml").config, job.context()
+    training = Training(config, find(config.features, config.contest), fold.visible, context)
+    examples, level = training.examples()[0], training.final_level(fold.visible)
+    queries, catalogue = fold.held_out.queries, Catalogue.of(fold.visible, repeats=False)
+
+    def show(name: str, items: np.ndarray) -> None:
+        scores, recall = fold_scores(items, fold), np.isfinite(ranks_of(items, fold.held_out.targets)).mean()
+        full, half = scores["kdd_ndcg@50_full"], scores["kdd_ndcg@50_half"]
+        print(f"{name:44}full {full:.4f}  half {half:.4f}  recall@{items.shape[1]} {recall:.4f}", flush=True)
+
+    def rank(name: str, columns: list[str], adjustments: dict[str, Adjustment]) -> None:
+        light = with_overrides(config, {"sampling.samples": 2})
+        committee = Committee.train(light, columns, examples, context, np.inf)
+        items, scores = level.rank(queries, committee, catalogue, None)
+        for label, adjustment in adjustments.items():
+            factors = popularity_factors(*level.degrees(queries, items, training.medians), adjustment)
+            show(f"{name} {label}", catalogue.best(queries.history, items, scores * factors, 50).items)
+
+    lists = {name: level.sources[name].top_k(queries, 1000).items for name in ("item_cf", "node2vec", "deepwalk")}
+    show("Item CF", lists["item_cf"])
+    show("union of Item CF, node2vec, DeepWalk", level.retrieval.unite(queries, lists, catalogue))
+    show("their product", level.sources["retriever"].top_k(queries, 1000).items)
+    show("the ranker's candidates", level.retrieval.unite(queries, level.retrieval.propose(queries), catalogue))
+    columns, own = training.screen(examples)[0], {"": config.adjustment}
+    rank("ranker,", columns, ADJUSTMENTS)
+    for group, marks in GROUPS.items():
+        if len(kept := [column for column in columns if not any(mark in column for mark in marks)]) < len(columns):
+            rank(f"without {group}", kept, own)
+
+
+if __name__ == "__main__":
+    main()
