@@ -57,7 +57,7 @@ def recommend(arguments: Arguments) -> None:
         data = [
             [item.strip() for row in csv.reader([arguments.history], skipinitialspace=True) for item in row if item]
         ]
-    elif data is None and "synthetic" not in run.metrics["data"]:
+    elif data is None and run.metrics["data"] != "built-in synthetic trips":
         raise UsageError("Pass --data PATH or --history A,B,C.")
     lists: dict[str, Any] = {
         name: read_item_list(path) for name, path in _given(arguments, "allowed", "excluded").items() if path

@@ -71,6 +71,10 @@ class Roles:
     times: list[str]
     user: str | None
 
+    @property
+    def are_trips(self) -> bool:
+        return any(word in fold(self.sequence) for word in ("trip", "traj"))
+
     @classmethod
     def of(cls, columns: Sequence[str], options: DataOptions) -> "Roles":
         def named(flag: str) -> str | None:

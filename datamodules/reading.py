@@ -81,7 +81,7 @@ def _read_rows(
     gap = options.session_gap if roles.times or vocabulary is None else None
     rows = arrange(cut_into_trips(rows, gap) if gap else rows, notes)
     vocabulary = Vocabulary.of(rows.items.texts) if vocabulary is None else vocabulary
-    events = to_events(rows, vocabulary, columns, trips=contest or bool(gap))
+    events = to_events(rows, vocabulary, columns, trips=contest or bool(gap) or roles.are_trips)
     events = booking.with_trip_columns(events) if contest else events
     ids, options = rows.sequences.texts, options if form == LINES else _remembered(options, roles, rows)
     return finish(Log(events, vocabulary, ids, Queries(events), ids, options, _name_of(source), notes, form))

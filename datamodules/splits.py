@@ -38,6 +38,8 @@ def inner_fold(events: Events, name: SplitName, seed: int = 0) -> Fold:
     if name == "folds":
         # So little is held out that what learns from the rest needs no refit.
         return split_last(events, scramble(events.keys, seed + 1) % round(1 / LIGHT_SHARE) == 0)
+    if name == "last" and events.schema.layout == "booking":  # the outer split has left no trip finished
+        return split_last(events, unfinished_too=True)
     return split(events, name, seed)[0]
 
 
@@ -57,9 +59,11 @@ def hold_out(events: Events, sequences: np.ndarray, positions: np.ndarray) -> He
     return HeldOut(Queries(events.take(sequences, positions), coming), events.items[rows])
 
 
-def hold_out_last(events: Events, among: np.ndarray | bool = True) -> tuple[np.ndarray, HeldOut]:
+def hold_out_last(
+    events: Events, among: np.ndarray | bool = True, unfinished_too: bool = False
+) -> tuple[np.ndarray, HeldOut]:
     """The sequences that have a last event to predict, and those events."""
-    sequences = np.flatnonzero((events.lengths >= 2) & finished(events) & among)
+    sequences = np.flatnonzero((events.lengths >= 2) & (finished(events) | unfinished_too) & among)
     return sequences, hold_out(events, sequences, events.lengths[sequences] - 1)
 
 
@@ -71,8 +75,8 @@ def finished(events: Events) -> np.ndarray:
     return stated == events.lengths
 
 
-def split_last(events: Events, among: np.ndarray | bool = True) -> Fold:
-    sequences, held_out = hold_out_last(events, among)
+def split_last(events: Events, among: np.ndarray | bool = True, unfinished_too: bool = False) -> Fold:
+    sequences, held_out = hold_out_last(events, among, unfinished_too)
     lengths = events.lengths.copy()
     lengths[sequences] -= 1
     return Fold(events.take(slice(None), lengths), held_out)

@@ -86,7 +86,11 @@ def blend(
         settings = yaml.safe_load((first.path / "config.yaml").read_bytes())["run"]
         marks = load_file(first.path / "trained.safetensors")["marks"]
         arrays = {name: form for run in opened for name, form in run.record.arrays.items()}
-        record = first.record.model_copy(update=changes | {"columns": config.columns(), "arrays": arrays})
+        columns = {name: column for run in opened for name, column in run.record.events.columns.items()}
+        schema = first.record.events.model_copy(update={"columns": columns})
+        record = first.record.model_copy(
+            update=changes | {"columns": config.columns(), "arrays": arrays, "events": schema}
+        )
         write_run(folder, record, dump_spec(config, settings), metrics, first.items, marks)
     return Run(Path(out))
 

@@ -1,5 +1,6 @@
 """The context that fits are handed. Caching, early stopping with its refit, devices and resuming are all here."""
 
+import gc
 import math
 import shutil
 import time
@@ -34,6 +35,10 @@ class Rules(Options):
     repeats: bool
     seed: int
     time_limit: float | None = None
+
+    def as_settings(self) -> dict[str, Any]:
+        repeats = "allow" if self.repeats else "exclude"
+        return {"split": self.split, "metric": str(self.metric), "repeats": repeats, "seed": self.seed}
 
 
 @dataclass(frozen=True)
@@ -123,8 +128,8 @@ class FitContext:
         shown = checks if config.needs_checks or self.job.watches else None
         child = replace(child, stage=stage, key=key, checks=shown)
         with self.job.lock(key):
-            if self.job.store.fetch(key):
-                return self.job.store.load(key)
+            if (model := self.job.store.reuse(key)) is not None:
+                return model
             if config.distributed and self.job.team.size > 1:
                 self.job.team.run(child._work(config), events, shown, self.job.listener)
                 model = self.job.store.load(key)
@@ -135,6 +140,8 @@ class FitContext:
             return model
 
     def fit_here(self, config: ModelConfig, events: Events) -> Model:
+        if config.distributed:
+            gc.collect()  # the last Trainer holds its data and optimiser in reference cycles
         started, model = time.time(), build(config)
         model.key = self.key
         model.fit(events, self)
@@ -190,4 +197,6 @@ def progress_of(model: Model) -> float:
 
 def better_finished(refit: Model, earlier: Model) -> Model:
     """The refit, unless the time limit cut it so short that the model it was to replace is likely better."""
-    return refit if progress_of(refit) >= 0.7 * progress_of(earlier) else earlier
+    # A search plans for far more epochs than it needs, so its share says little: it did all that its refit plans.
+    reached = 1.0 if earlier.config.needs_checks and earlier.config.distributed else progress_of(earlier)
+    return refit if progress_of(refit) >= 0.7 * reached else earlier

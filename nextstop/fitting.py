@@ -128,11 +128,10 @@ def folds_for(events: Events, rules: Rules, n_folds: int) -> list[Fold]:
     return folds
 
 
-def run_settings(log: Log, rules: Rules, n_folds: int) -> dict[str, Any]:
-    """The `run` section of a resolved spec."""
-    protocol = {"split": rules.split, "folds": n_folds, "metric": str(rules.metric), "seed": rules.seed}
+def run_settings(rules: Rules, settings: Settings) -> dict[str, Any]:
+    """The `run` section of a resolved spec. Columns that were recognised are left to be recognised again."""
     return (
-        protocol | {"repeats": "allow" if rules.repeats else "exclude"} | log.options.model_dump(exclude_defaults=True)
+        rules.as_settings() | {"folds": settings.folds} | settings.part(DataOptions).model_dump(exclude_defaults=True)
     )
 
 
@@ -143,7 +142,7 @@ def _fit_and_write(
     folds = folds_for(events, rules, settings.folds)
     for line in [*log.notes, *_plan(spec, log, rules, folds)]:
         context.say(line)
-    run = run_settings(log, rules, settings.folds)
+    run = run_settings(rules, settings)
     board = Leaderboard(spec.name, rules.metric, len(log.vocabulary))
     names = ["transitions", "popularity", *(["last_stop"] if events.schema.trips else [])]
     baselines = {name: load_spec(name).config for name in names if name != spec.name}
@@ -193,7 +192,7 @@ def _fit_and_write(
         "model": spec.name,
         "data": log.name,
         "label": label_of(spec.config, rules.split),
-        **{name: run[name] for name in ("split", "metric", "repeats", "seed")},
+        **rules.as_settings(),
         "facts": facts_of(models[0] if models else final),
         "seconds": {name: job.store.seconds(key) for key, name in job.used.items()} | {"total": time.time() - started},
     }

@@ -63,7 +63,11 @@ def read_record(folder: Path) -> Record:
         raise UsageError(
             f"{folder} is not a run: " + (f"it has no {RECORD}." if folder.exists() else "no such folder.")
         )
-    fields = json.loads((folder / RECORD).read_bytes())
+    return Record(**read_versioned(folder / RECORD))
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    fields = json.loads(path.read_bytes())
     if fields["format"] > FORMAT:
-        raise UsageError(f"{folder} has format {fields['format']}, and this nextstop reads up to {FORMAT}. Upgrade it.")
-    return Record(**fields)
+        raise UsageError(f"{path} has format {fields['format']}, and this nextstop reads up to {FORMAT}. Upgrade it.")
+    return fields

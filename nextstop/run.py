@@ -22,14 +22,14 @@ from datamodules.options import TIME, DataOptions
 from datamodules.reading import read_log
 from datamodules.splits import hold_out_last
 from datamodules.tables import Source
-from datamodules.vocabulary import UNKNOWN, Vocabulary, positions_in
+from datamodules.vocabulary import UNKNOWN, Vocabulary
 from nextstop import folder as run_folder
 from nextstop.monitor import say
 from nextstop.plugins import load_plugins
 from nextstop.record import read_record
 from nextstop.settings import MOST_RECOMMENDATIONS, parse_flags
 from nextstop.specs import register_kinds
-from nextstop.trained import marks_of
+from nextstop.trained import was_trained
 from zoo.contract import Model
 from zoo.metrics import CUT_OFFS, Metric, summarise
 from zoo.store import Store
@@ -140,8 +140,7 @@ class Run:
             raise UsageError("There is nothing to predict: no sequence has two events.")
         with self._reading():
             marks = load_file(self.path / "trained.safetensors")["marks"]
-        last_events = log.events.offsets[sequences + 1] - 1
-        trained = (positions_in(marks, marks_of(log.events)[:, last_events]) != UNKNOWN).any(axis=0)
+        trained = was_trained(marks, self.record.events.clock, log.events, log.events.offsets[sequences + 1] - 1)
         if trained.all() or (trained.any() and not skip_trained):
             raise UsageError(
                 f"The run trained on {trained.sum():,} of these {len(held_out):,} targets, so no score is given. "

@@ -24,9 +24,10 @@ from nextstop.leaderboard import Leaderboard
 from nextstop.machine import using_threads
 from nextstop.monitor import Monitor
 from nextstop.processes import child
-from nextstop.record import FORMAT, SWEEP_RESULTS, label_of
+from nextstop.record import FORMAT, SWEEP_RESULTS, label_of, read_versioned
 from nextstop.settings import Resources
 from nextstop.specs import Overrides, dump_spec, with_overrides
+from nextstop.tracking import tracking
 from nextstop.trials import STORAGE_VARIABLE, Plan, run_trials
 from sweeps.space import extremes, space_of
 from sweeps.storage import Storage
@@ -100,7 +101,9 @@ def sweep(
             run_trials(plan, study, inner)
         else:
             with _handover(plan, inner) as handover:
-                _run_workers(handover, workers, url, share_gpus=spec.config.uses_networks and not settings.devices)
+                _run_workers(
+                    handover, workers, url, share_gpus=spec.config.uses_networks and (settings.devices or 1) == 1
+                )
         searched, best = time.time() - searching, study.best()
         configs = {"best": with_overrides(spec.config, best.params), "defaults": spec.config}
         results = _score_outer(configs, context, log, outer) | {
@@ -108,15 +111,19 @@ def sweep(
             "model": f"best of {len(study.trials)} trials of {spec.name}",
             "data": log.name,
             "label": label_of(spec.config, rules.split),
-            **{name: run_settings(log, rules, settings.folds)[name] for name in ("split", "metric", "repeats", "seed")},
+            **rules.as_settings(),
             "best": {"trial": best.number, "inner_score": best.value, "values": best.params},
             "importances": study.importances(),
             "facts": {},
             "seconds": {"trials": searched, "total": time.time() - started},
         }
-        (folder / "best.yaml").write_text(dump_spec(configs["best"], run_settings(log, rules, settings.folds)), "utf-8")
+        (folder / "best.yaml").write_text(dump_spec(configs["best"], run_settings(rules, settings)), "utf-8")
         study.table().to_csv(folder / "trials.csv", index=False)
         (folder / SWEEP_RESULTS).write_text(json.dumps(results, indent=1))
+    with tracking(settings.wandb, plan.name, folder) as tracker:
+        if tracker:
+            tracker.start("winner", configs["best"].essence().model_dump(mode="json"))
+            tracker.summarise(results)
     return results
 
 
@@ -128,10 +135,7 @@ def _claim(folder: Path) -> str:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / MARK).write_text(json.dumps({"format": FORMAT, "name": folder.name}))
         return folder.name
-    mark = json.loads((folder / MARK).read_bytes())
-    if mark["format"] > FORMAT:
-        raise UsageError(f"{folder} was written by a newer nextstop. Upgrade it.")
-    return mark["name"]
+    return read_versioned(folder / MARK)["name"]
 
 
 @contextmanager

@@ -71,11 +71,17 @@ class Tracker:
 
 
 @contextmanager
-def tracking(mode: str | None, group: str, folder: Path) -> Iterator[Tracker | None]:
+def tracking(
+    mode: str | None, group: str, folder: Path, orderly: tuple[type[Exception], ...] = ()
+) -> Iterator[Tracker | None]:
+    """An exception marks the runs as failed, unless it is an `orderly` way to end."""
     tracker, failed = Tracker(mode, group, folder) if mode else None, True
     try:
         yield tracker
         failed = False
+    except orderly:
+        failed = False
+        raise
     finally:
         if tracker:
             tracker.finish(failed)

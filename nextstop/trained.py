@@ -3,14 +3,25 @@
 import numpy as np
 
 from datamodules.events import Events, offsets_of
-from datamodules.vocabulary import scramble
+from datamodules.options import USER
+from datamodules.vocabulary import UNKNOWN, positions_in, scramble
 
 
-def marks_of(events: Events) -> np.ndarray:
-    """Hashes, a column an event: of its sequence's id with all items up to it; and with its item and time."""
-    keys = events.keys[events.owners]
-    running = offsets_of(scramble(events.items, events.positions))  # wraps around, as a hash may
-    marks = [scramble(keys, running[1:] - np.repeat(running[events.offsets[:-1]], events.lengths))]
+def marks_of(events: Events, by_items: bool = True) -> np.ndarray:
+    """Hashes, a column an event: of its sequence's id with all items up to it; and of its item and time with its
+    sequence's id, and with its user, because trips that are cut at pauses get new numbers in each file.
+    """
+    owners, marks = events.owners, []
+    if by_items:
+        running = offsets_of(scramble(events.items, events.positions))  # wraps around, as a hash may
+        marks.append(scramble(events.keys[owners], running[1:] - running[events.offsets[owners]]))
     if events.timed:
-        marks.append(scramble(scramble(keys, events.items), events.times))
+        ids = [events.keys, *([events.traits[USER]] if USER in events.traits else [])]
+        marks += [scramble(scramble(keys[owners], events.items), events.times) for keys in ids]
     return np.stack(marks)
+
+
+def was_trained(marks: np.ndarray, clock: str, events: Events, rows: np.ndarray) -> np.ndarray:
+    """Which of these events a run with the sorted `marks` and this clock saw. Times settle it where both have them."""
+    own = marks_of(events, by_items=not (events.timed and events.schema.clock == clock))
+    return (positions_in(marks, own[:, rows]) != UNKNOWN).any(axis=0)

@@ -13,6 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from optuna import TrialPruned
+
 from datamodules.errors import UsageError
 from datamodules.events import Events, Fold, HeldOut
 from datamodules.options import Options
@@ -73,7 +75,7 @@ def run_trials(plan: Plan, study: Study, inner: Fold) -> None:
     def objective(number: int, values: Mapping[str, Any], report: Report) -> float:
         stage = f"trial-{number}"
         monitor.trial = stage, report
-        with tracking(plan.resources.wandb, plan.name, plan.folder) as monitor.tracker:
+        with tracking(plan.resources.wandb, plan.name, plan.folder, (TrialPruned,)) as monitor.tracker:
             try:
                 config = with_overrides(plan.config, values)
                 if monitor.tracker:

@@ -20,6 +20,8 @@ Config = TypeVar("Config", bound=ModelConfig)
 class Mixture(Model[Config]):
     """A weighted sum over each part's top 200, or its top k if k is more. The weights are in `facts`."""
 
+    reads_unseen = True  # each part decides for itself
+
     @property
     def probabilistic(self) -> bool:  # type: ignore[override]
         return all(part.probabilistic or name in self._calibrations for name, part in self.parts.items())

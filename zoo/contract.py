@@ -91,6 +91,8 @@ class Model(ABC, Generic[Config]):
     """Whether scores are probabilities of being the next item."""
     floor: float = 0.0
     """The score of an item about which the model has nothing to say."""
+    reads_unseen: bool = False
+    """Whether histories keep the log's items that this model never saw."""
 
     catalogue: Catalogue
     key: str
@@ -161,7 +163,9 @@ class Model(ABC, Generic[Config]):
 
     def _chunks(self, queries: Queries, width: int) -> Iterator[tuple[np.ndarray, Queries]]:
         items = queries.history.items
-        usable = (items != NO_ITEM) & (self.catalogue.offered[items] | (self.catalogue.counts[items] > 0))
+        usable = items != NO_ITEM
+        if not self.reads_unseen:
+            usable &= self.catalogue.offered[items] | (self.catalogue.counts[items] > 0)
         queries = replace(queries, history=queries.history.where(usable))
         answerable = np.flatnonzero(queries.history.lengths)
         size = max(1, CELLS_PER_CHUNK // max(width, 256))

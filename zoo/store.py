@@ -35,6 +35,14 @@ class Store:
                 shutil.copytree(self.earlier / key, folder, dirs_exist_ok=True)
         return key in self
 
+    def reuse(self, key: str) -> Model | None:
+        """The finished model of this key, if there is a sound one."""
+        try:
+            return self.load(key) if self.fetch(key) else None
+        except Exception:  # damaged, in whichever way its file format's library reports: it is fitted again
+            shutil.rmtree(self.folder / key, ignore_errors=True)
+            return None
+
     def seconds(self, key: str) -> float:
         return _record(self.folder / key).get("facts", {}).get("seconds", 0.0)
 

@@ -1,6 +1,5 @@
 """What a finished run or sweep has to show."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from datamodules.errors import UsageError
-from nextstop.record import FORMAT, SWEEP_RESULTS
+from nextstop.record import SWEEP_RESULTS, read_versioned
 from nextstop.run import Run
 from zoo.metrics import Metric
 from zoo.topk import NO_ITEM, Ranking
@@ -34,9 +32,7 @@ class Findings:
         path, name = folder / "logs" / "curves.csv", folder.resolve().name
         curves = pd.read_csv(path) if path.exists() else None
         if (folder / SWEEP_RESULTS).exists():
-            results = json.loads((folder / SWEEP_RESULTS).read_bytes())
-            if results["format"] > FORMAT:
-                raise UsageError(f"{folder} was written by a newer nextstop. Upgrade it.")
+            results = read_versioned(folder / SWEEP_RESULTS)
             queries, trials = pd.read_parquet(folder / "held_out.parquet"), pd.read_csv(folder / "trials.csv")
             return cls(name, results, curves, queries, trials)
         run = Run(folder)

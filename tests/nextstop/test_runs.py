@@ -193,3 +193,26 @@ def test_item_vectors_are_exported(tmp_path):
     command("export", "--run", tmp_path / "run", "--out", tmp_path / "vectors.parquet")
     vectors = pd.read_parquet(tmp_path / "vectors.parquet")
     assert set(vectors["item_id"]) == set(FRAME["item_id"]) and np.stack(vectors["vector"]).shape == (60, 64)
+
+
+def test_evaluate_knows_trips_that_a_later_file_numbers_anew():
+    frame = FRAME.assign(session_id=FRAME["session_id"].str[-1])
+    run = nextstop.fit("popularity", frame, user="session_id", session_gap="2h", quiet=True)
+    with pytest.raises(UsageError, match="trained on"):
+        run.evaluate(frame[frame["timestamp"] > frame["timestamp"].median()])
+
+
+def test_the_config_retrains_on_a_log_with_other_columns_and_overwrites_a_damaged_run(tmp_path):
+    settings = {"out": tmp_path / "run", "overwrite": True, "quiet": True}
+    nextstop.fit("transitions", FRAME.assign(who="x"), user="who", **settings)
+    renamed = FRAME.rename(columns={"session_id": "user_id"})
+    run = nextstop.fit(tmp_path / "run" / "config.yaml", renamed, user="", **settings)
+    (run.path / "stages" / run.record.model / "learned.safetensors").write_text("damaged")
+    nextstop.fit("transitions", renamed, **settings)
+    assert len(nextstop.load(run.path).recommend(["i1"])) == 10
+
+
+def test_trips_can_be_split_by_their_last_stop_and_are_known_by_their_column():
+    assert nextstop.fit("mlp_smf", split="last", overrides=["train.max_epochs=1"], quiet=True).metrics["hr@4"] > 0.2
+    run = nextstop.fit("popularity", FRAME.rename(columns={"session_id": "Trip ID"}), quiet=True)
+    assert "last_stop" in run.metrics["leaderboard"]

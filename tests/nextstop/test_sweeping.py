@@ -33,7 +33,7 @@ def test_a_diverging_trial_fails_alone(tmp_path):
     trials = pd.read_csv(tmp_path / "trials.csv")
     assert (trials["state"] == "fail").tolist() == (trials["train.learning_rate"] > 1).tolist()
     assert set(trials["state"]) == {"complete", "fail"} and trials["epochs"][0] == 2
-    assert len(list(tmp_path.glob("wandb/offline-run-*"))) == 5
+    assert len(list(tmp_path.glob("wandb/offline-run-*"))) == 5 + 1  # the trials and the winner
 
 
 def test_workers_share_a_journal(tmp_path):

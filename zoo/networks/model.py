@@ -154,3 +154,5 @@ class NetworkModel(Model[NetworkConfig]):
     def _prepare_to_score(self) -> None:
         self.network.eval().to("cuda" if torch.cuda.is_available() else "cpu")
         self._table = self.network.head.table()
+        # Skipping a stop would miscount those that remain. An unseen one reads as a rare one.
+        self.reads_unseen = any(feature.name == "remaining" for feature in self.encoder.shape.features)

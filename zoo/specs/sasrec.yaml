@@ -1,7 +1,7 @@
 description: Causal self-attention with a tied output
 kind: sasrec
-dropout: 0.4
-train: {weight_decay: 0.15}
+dropout: 0.45
+train: {weight_decay: 0.2}
 lookahead: 0.3
 item_bias: false
 search:
