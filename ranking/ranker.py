@@ -56,8 +56,9 @@ class Ranker(Model[RankerConfig]):
             "median_degrees": training.medians.tolist(),
             "fields": training.fields,
         }
-        if curve := training.check_committee(self.committee):
-            own, sources = curve[0][str(context.metric)], training.check_sources()
+        if len(training.checks):
+            curve, sources = training.check_committee(self.committee), training.check_sources()
+            own = curve[0][str(context.metric)]
             self.facts |= {"rare_curve": curve, "checks": {"ranker": own, "sources": sources}}
             best = max(sources, key=sources.__getitem__)
             if self.config.fallback and sources[best] >= own:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.errors import UsageError
 from datamodules.events import Arrays, Events, Fold, HeldOut, prefixed, section
 from datamodules.kdd_split import PHASE, PHASES
 from datamodules.options import TIME
@@ -42,8 +41,6 @@ class Training:
     def __init__(self, config: RankerConfig, features: Mapping[str, Feature], events: Events, context: Context) -> None:
         self.config, self.features, self.context = config, features, context
         self.fold = context.inner_fold(events)
-        if not len(self.fold.held_out) or not len(self.fold.visible):
-            raise UsageError("The log is too small for a ranker, which holds some events out to learn from.")
         self._sources_deadline = time.time() + SOURCES_TIME * (context.deadline - time.time())
         self._levels_left = config.sampling.levels + 1
 
@@ -56,7 +53,9 @@ class Training:
         degrees = self.first.archive.degrees[held_out.targets]
         self.medians = np.array(median_degrees(degrees, self.first.retrieval.phases(held_out.queries)))
         checked = self._draws(held_out, 3) < min(config.check_share, MOST_CHECKS / len(held_out))
-        self.checks, self._lessons = held_out.take(np.flatnonzero(checked)), held_out.take(np.flatnonzero(~checked))
+        self._catalogue = Catalogue.of(self.fold.visible, context.repeats)
+        self.checks = _answerable(held_out.take(np.flatnonzero(checked)), self._catalogue)
+        self._lessons = held_out.take(np.flatnonzero(~checked))
 
     @property
     def fields(self) -> list[str]:
@@ -78,8 +77,6 @@ class Training:
             if room <= 0 or time.time() > self._sources_deadline:
                 break
             fold = self.context.inner_fold(fold.visible)
-            if not len(fold.held_out) or not len(fold.visible):
-                break
             deeper = sample(fold.held_out, room, self.context.seed)
             level = self._level(fold.visible, self.settled, f"inner {number}")
             parts.append(Examples.of(self._remembered(level, fold, deeper)))
@@ -112,20 +109,15 @@ class Training:
 
     def check_committee(self, committee: Committee) -> list[dict[str, Any]]:
         """The metric on the same queries, overall and where the target is rare, for each `rare_boost`."""
-        metric, catalogue = self.context.metric, Catalogue.of(self.fold.visible, self.context.repeats)
-        rows, checks = _answerable(self.checks, catalogue)
-        rare_targets = self.first.degrees(self.checks.queries, self.checks.targets[:, None], self.medians)[1][:, 0]
-        if not len(checks):
-            return []
-        items, scores = self.first.rank(checks.queries, committee, catalogue, None)
-        degrees, curve = self.first.degrees(checks.queries, items, self.medians), []
+        metric, queries, targets = self.context.metric, self.checks.queries, self.checks.targets
+        rare_targets = self.first.degrees(queries, targets[:, None], self.medians)[1][:, 0]
+        items, scores = self.first.rank(queries, committee, self._catalogue, None)
+        degrees, curve = self.first.degrees(queries, items, self.medians), []
         for boost in sorted({*BOOSTS, self.config.adjustment.rare_boost}):
             factors = popularity_factors(*degrees, self.config.adjustment.model_copy(update={"rare_boost": boost}))
-            best = catalogue.best(checks.queries.history, items, scores * factors, metric.k)
-            catalogue.fill(checks.queries.history, best, 0)
-            lists = np.tile(np.resize(catalogue.by_popularity, metric.k), (len(self.checks), 1))
-            lists[rows] = best.items
-            gains = metric.gains(ranks_of(lists, self.checks.targets))
+            best = self._catalogue.best(queries.history, items, scores * factors, metric.k)
+            self._catalogue.fill(queries.history, best, 0)
+            gains = metric.gains(ranks_of(best.items, targets))
             rare = float(gains[rare_targets].sum() / max(rare_targets.sum(), 1))
             curve.append({"rare_boost": boost, str(metric): float(gains.mean()), f"rare_{metric}": rare})
         return curve
@@ -144,9 +136,7 @@ class Training:
             waiting -= costs[name]
         self._levels_left -= 1
         if PHASE not in self.fold.held_out.queries.coming:  # which phases keep a click was decided after it
-            events = replace(
-                events, columns={name: values for name, values in events.columns.items() if name != PHASES}
-            )
+            events = replace(events, columns={name: events.columns[name] for name in events.columns if name != PHASES})
         return Level(self.config, self.features, sources, events)
 
     def _remembered(self, level: Level, fold: Fold, lessons: HeldOut) -> Arrays:
@@ -171,7 +161,7 @@ class Training:
         until = time.time() + ROWS_TIME * (self.context.deadline - time.time())
         parts, tally = [], Counter[str]()
         for group in (replace(bare, queries=bare.queries.bare()), lessons.take(np.flatnonzero(~stripped))):
-            examples, found = level.examples(_answerable(group, catalogue)[1], catalogue, self.medians, random, until)
+            examples, found = level.examples(_answerable(group, catalogue), catalogue, self.medians, random, until)
             parts.append(examples)
             tally.update(found)
         return Examples.join(parts).arrays() | prefixed("tally", {name: np.array(n) for name, n in tally.items()})
@@ -181,12 +171,11 @@ class Training:
         return scramble(held_out.queries.history.keys, self.context.seed + 100 * salt) / 2.0**63
 
 
-def _answerable(held_out: HeldOut, catalogue: Catalogue) -> tuple[np.ndarray, HeldOut]:
+def _answerable(held_out: HeldOut, catalogue: Catalogue) -> HeldOut:
     """The queries as a model is handed them: without unknown items, and only if a history is left."""
     history = held_out.queries.history
     history = history.where(catalogue.offered[history.items])
-    rows = np.flatnonzero(history.lengths)
-    return rows, replace(held_out, queries=replace(held_out.queries, history=history)).take(rows)
+    return replace(held_out, queries=replace(held_out.queries, history=history)).take(np.flatnonzero(history.lengths))
 
 
 def _cost(config: ModelConfig) -> int:

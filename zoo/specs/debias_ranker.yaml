@@ -12,6 +12,7 @@ sources:
       extends: sasrec
       layers: 1
       dropout: 0.2
+      lookahead: 0.0
       user_embedding: true
       content_scale: 1.0  # the contest's vectors are about 25 long, and its SASRec divided them by 25
       train: {epochs: 2}
