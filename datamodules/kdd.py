@@ -6,23 +6,26 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-from pyarrow import csv
 
+from datamodules.cells import numbers, texts
 from datamodules.errors import UsageError
 from datamodules.events import Events, Schema, offsets_of
+from datamodules.headers import is_numbered
 from datamodules.items import by_code
 from datamodules.kdd_split import NO_PHASE, PHASE, PHASES, QUERY_TIME, queries_of
 from datamodules.log import Log
+from datamodules.names import find
 from datamodules.options import TIME, USER, Column, DataOptions
+from datamodules.tables import read_table
+from datamodules.text import about, read_text
 from datamodules.vocabulary import Vocabulary, keys_of
 
 TRAIN, TEST, QUERIES = "underexpose_train_click", "underexpose_test_click", "underexpose_test_qtime"
 ITEM_FILE, USER_FILE = "underexpose_item_feat.csv", "underexpose_user_feat.csv"
 MOST_PHASES = 62
-CLICK_COLUMNS = {"user": pa.string(), "item": pa.string(), "time": pa.float64()}
-QUERY_COLUMNS = {"user": pa.string(), "time": pa.float64()}
-USER_COLUMNS = {"user": pa.string(), "age": pa.float32(), "gender": pa.string(), "city": pa.float32()}
+CLICK_COLUMNS, QUERY_COLUMNS = ("user", "item", "time"), ("user", "time")
+USER_COLUMNS = ("user", "age", "gender", "city")
+NUMERIC, HEADER_NAMES = ("time", "age", "city"), ("user", "user_id")
 NANOSECONDS_PER_STEP = 174
 """Of the 2**53 steps that a float has below 1. The organisers hid the unit; the clicks' daily rhythm gives it."""
 
@@ -91,22 +94,30 @@ def _phase_files(folder: Path, kind: str) -> dict[int, Path]:
     return {int(match[1]): path for match, path in found if match}
 
 
-def _read_table(path: Path, columns: dict[str, pa.DataType]) -> pd.DataFrame:
-    try:
-        names, types = csv.ReadOptions(column_names=list(columns)), csv.ConvertOptions(column_types=columns)
-        table = csv.read_csv(path, names, convert_options=types) if path.stat().st_size else None
-    except pa.ArrowInvalid as error:
-        raise UsageError(f"{path} should have no header and lines of {','.join(columns)}: {error}") from None
-    return (table or pa.schema(columns).empty_table()).to_pandas()
+def _read_table(path: Path, names: tuple[str, ...]) -> pd.DataFrame:
+    """The columns are known by their order, whether or not a header was added."""
+    with about(path):
+        table = read_table(path, HEADER_NAMES) if path.stat().st_size else pd.DataFrame(columns=names, dtype="str")
+        places = [str(place + 1) for place in range(len(names))] if is_numbered(table) else list(table.columns)
+        starts_right = is_numbered(table) or find(places[:1], *HEADER_NAMES)
+        if len(places) != len(names) or not set(table.columns) <= set(places) or not starts_right:
+            raise UsageError(f"It should have no header and lines of {','.join(names)}.")
+        table = table.reindex(columns=places).set_axis(names, axis=1)
+        return pd.DataFrame(
+            {name: numbers(column) if name in NUMERIC else texts(column) for name, column in table.items()}, table.index
+        )
 
 
-def _read_phases(files: list[tuple[int, Path]], columns: dict[str, pa.DataType]) -> pd.DataFrame:
+def _read_phases(files: list[tuple[int, Path]], names: tuple[str, ...]) -> pd.DataFrame:
     """The files as one table, with each line's phase, and times as integers that lose no digit."""
-    tables = [pa.schema(columns).empty_table().to_pandas().assign(phase=0)]
+    tables = [pd.DataFrame(columns=names, dtype="str").astype({"time": float}).assign(phase=0)]
     for phase, path in files:
-        table = _read_table(path, columns)
-        if phase > MOST_PHASES or not table["time"].between(0, 1).all():
-            raise UsageError(f"{path} needs a time from 0 to 1 on every line, and a phase from 0 to {MOST_PHASES}.")
+        table = _read_table(path, names)
+        if phase > MOST_PHASES:
+            raise UsageError(f"{path} needs a phase from 0 to {MOST_PHASES}.")
+        if (wrong := ~table["time"].between(0, 1) | (table[list(names[:-1])] == "").any(axis=1)).any():
+            needed = f"{','.join(names)}, with a time from 0 to 1"
+            raise UsageError(f"{path}, line {wrong.idxmax()}: it should have no header and lines of {needed}.")
         tables.append(table.assign(phase=phase))
     joined = pd.concat(tables, ignore_index=True)
     return joined.assign(time=(joined["time"] * 2.0**53).round().astype(np.int64) * NANOSECONDS_PER_STEP)
@@ -126,19 +137,19 @@ def _merge(
 
 def _read_vectors(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The ids and the unit vectors of lines like `item,[text, ...],[image, ...]`."""
-    content = path.read_bytes()
+    content = read_text(path).encode()
     mistake = UsageError(f"{path} should have lines of item,[text numbers],[image numbers], all of one length.")
     first = re.match(rb"[^,\n]+,\s*\[([^]\n]+)\],\s*\[[^]\n]+\]", content)
     if not first:
         raise mistake
     try:
         table = pd.read_csv(io.BytesIO(content.translate(None, b"[] ")), header=None, dtype={0: str})
-        numbers = table.iloc[:, 1:].to_numpy(np.float32)
+        values = table.iloc[:, 1:].to_numpy(np.float32)
     except ValueError:
         raise mistake from None
-    if not np.isfinite(numbers).all():
+    if not np.isfinite(values).all():
         raise mistake
-    halves = zip(("text", "image"), np.hsplit(numbers, [first[1].count(b",") + 1]), strict=True)
+    halves = zip(("text", "image"), np.hsplit(values, [first[1].count(b",") + 1]), strict=True)
     units = {name: half / np.linalg.norm(half, axis=1, keepdims=True).clip(min=1e-12) for name, half in halves}
     return table[0].to_numpy(object), units
 

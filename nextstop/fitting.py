@@ -37,6 +37,7 @@ from zoo.metrics import Metric
 from zoo.store import Store
 
 CONTEST_METRICS = {"booking": "hr@4", "kdd": "ndcg@50"}
+BASELINES = ("transitions", "last_stop", "popularity")
 VALIDATION_SHARE = 0.6
 SAVING_SHARE = 0.08
 
@@ -144,8 +145,7 @@ def _fit_and_write(
         context.say(line)
     run = run_settings(rules, settings)
     board = Leaderboard(spec.name, rules.metric, len(log.vocabulary))
-    names = ["transitions", "popularity", *(["last_stop"] if events.schema.trips else [])]
-    baselines = {name: load_spec(name).config for name in names if name != spec.name}
+    baselines = {name: load_spec(name).config for name in BASELINES if name != spec.name}
     models = []
     for index, fold in enumerate(folds or [None]):
         stage = f"fold-{index + 1}" if len(folds) > 1 else "validation"

@@ -95,7 +95,7 @@ def test_a_runs_vocabulary_marks_other_items_unknown(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("train_click-1", "user,item,time\n1,2,0.5\n", "should have no header"),
+        ("train_click-1", "item,user,time\n1,2,0.5\n", "should have no header"),
         ("train_click-1", "1,2\n", "lines of user,item,time"),
         ("train_click-1", "1,2,\n", "a time from 0 to 1"),
         ("train_click-1", "1,2,1590000000\n", "a time from 0 to 1"),
@@ -110,3 +110,13 @@ def test_a_malformed_file_is_the_users_mistake(tmp_path, name, text, message):
     (tmp_path / f"underexpose_{name}.csv").write_text(text)
     with pytest.raises(UsageError, match=message):
         read_kdd(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_clicks_that_a_spreadsheet_saved_again_read_the_same(tmp_path, encoding):
+    path = tmp_path / "underexpose_train_click-0.csv"
+    path.write_text("1,2,0.9837634760241426\n1,3,0.98376\n2,3,0.98377\n")
+    clean = read_kdd(tmp_path).events.fingerprint
+    lines = ["user_id;item_id;time", "1;2;0,9837634760241426", ";;", "1; 3;0,98376", "2;3;0,98377"]
+    path.write_text("\r\n".join(lines), encoding)
+    assert read_kdd(tmp_path).events.fingerprint == clean

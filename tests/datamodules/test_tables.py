@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import nextstop
 from datamodules import text
 from datamodules.errors import UsageError
 from datamodules.options import Column, DataOptions
@@ -100,6 +101,10 @@ DTYPES = {
 }
 
 
+def recommended(source):
+    return nextstop.fit("transitions", source, split="none", quiet=True).recommend(source).to_csv()
+
+
 def assert_is(log, frame):
     """Against the frame itself, not against another reading of it."""
     expected = frame.sort_values("timestamp", kind="stable").groupby(frame["user_id"].astype(str))
@@ -115,6 +120,7 @@ def assert_is(log, frame):
 def test_every_form_gives_the_same_log(frame, tmp_path, form):
     FORMS[form](frame, tmp_path / "log.data")
     assert_is(read_log(tmp_path / "log.data", columns=PRICE), frame)
+    assert recommended(tmp_path / "log.data") == recommended(frame)
 
 
 @pytest.mark.parametrize("dtypes", DTYPES)

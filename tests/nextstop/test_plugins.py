@@ -21,7 +21,7 @@ def test_a_users_network_gets_devices_folds_sweeps_and_blends(tmp_path):
 
 
 def test_a_users_feature_reaches_the_ranker():
-    overrides = ["features.first_item=true", "sources.sasrec=null", "boosters.catboost.trees=9"]
+    overrides = ["features.first_item=true", "sources.sasrec=null", "sources.xlnet=null", "boosters.catboost.trees=9"]
     run = nextstop.fit("auto", clicks(), split="last", overrides=overrides, plugins=[EXAMPLES / "first_item.py"])
     assert "first_item.events" in run.metrics["facts"]["columns"]
 

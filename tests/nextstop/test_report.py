@@ -48,5 +48,5 @@ def test_a_browser_draws_every_chart_offline_and_ids_stay_text(page, tmp_path):
     dom = subprocess.run([browser, *flags, page.as_uri()], capture_output=True, text=True, timeout=300).stdout
     body = dom.split("<main>")[1].split("</main>")[0]
     assert body.count('class="plot-container') == page.read_text("utf-8").count('<div class="chart"') > 15
-    assert "&lt;img src=x" in body and "&lt;b&gt;thing" in body and ">&lt;b&gt;a</text>" in body
+    assert "&lt;img src=x" in body and "&lt;b&gt;thing" in body and ">&lt;b&gt;a </text>" in body
     assert "<img" not in body and "<b>" not in body and "<title>nextstop" in dom

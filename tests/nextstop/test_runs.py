@@ -215,4 +215,4 @@ def test_the_config_retrains_on_a_log_with_other_columns_and_overwrites_a_damage
 def test_trips_can_be_split_by_their_last_stop_and_are_known_by_their_column():
     assert nextstop.fit("mlp_smf", split="last", overrides=["train.max_epochs=1"], quiet=True).metrics["hr@4"] > 0.2
     run = nextstop.fit("popularity", FRAME.rename(columns={"session_id": "Trip ID"}), quiet=True)
-    assert "last_stop" in run.metrics["leaderboard"]
+    assert run.record.events.trips

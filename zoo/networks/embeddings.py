@@ -35,6 +35,8 @@ class ItemVectors(nn.Module):
         projected = 0 if content_scale else shape.content_width
         self.register_buffer("content", torch.zeros(shape.blank + 1, projected))
         self.projection = nn.Linear(projected, width, bias=False) if projected else None
+        if self.projection:
+            nn.init.normal_(self.projection.weight, std=INITIAL_DEVIATION)
 
     @torch.no_grad()
     def set_content(self, content: Tensor) -> None:

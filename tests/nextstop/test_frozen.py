@@ -1,0 +1,43 @@
+"""A run and a study of format 1, on synthetic data. They are never made again: a later format needs a migration."""
+
+import shutil
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import nextstop
+from tests.support import ROOT
+
+
+@pytest.fixture(scope="module")
+def frozen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("frozen")
+    with zipfile.ZipFile(ROOT / "tests" / "frozen" / "format-1.zip") as archive:
+        archive.extractall(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("name", "data"), [("clicks", "clicks.csv"), ("trips", "booking")])
+def test_a_run_recommends_what_it_did(frozen, name, data):
+    expected = pd.read_csv(frozen / f"{name}-expected.csv", dtype={"sequence_id": str, "item_id": str})
+    found = nextstop.load(frozen / name).recommend(frozen / data, k=3)
+    found = found[found["sequence_id"].isin(expected["sequence_id"])].reset_index(drop=True)
+    pd.testing.assert_frame_equal(found.drop(columns="score"), expected.drop(columns="score"))
+    np.testing.assert_allclose(found["score"], expected["score"], rtol=2e-2)
+
+
+def test_it_still_knows_its_training_events_and_gives_a_report(frozen, tmp_path):
+    with pytest.raises(nextstop.UsageError, match="trained on"):
+        nextstop.load(frozen / "clicks").evaluate(frozen / "clicks.csv")
+    nextstop.report([frozen / "clicks", frozen / "trips", frozen / "study"], tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text("utf-8").count("<h2>Leaderboard") == 3
+
+
+def test_a_study_goes_on(frozen, tmp_path):
+    study = shutil.copytree(frozen / "study", tmp_path / "study")
+    before = pd.read_csv(study / "trials.csv")
+    nextstop.sweep(frozen / "swept.yaml", frozen / "clicks.csv", trials=4, out=study, quiet=True)
+    after = pd.read_csv(study / "trials.csv")
+    assert len(after) == 4 and after["score"][:3].tolist() == before["score"].tolist()
