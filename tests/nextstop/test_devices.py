@@ -44,10 +44,10 @@ def test_two_processes_get_the_loss_gradients_and_metric_of_one(tmp_path):
         from nextstop.specs import load_spec
         from pathlib import Path
         from tests.support import clicks, context_in
-        from zoo.metrics import Metric
+        from zoo.metrics import ranks_of
         from zoo.networks.model import build_network
 
-        fold, metric, compared = split_last(read_log(clicks(301)).events), Metric("ndcg", 10), []
+        fold, compared = split_last(read_log(clicks(301)).events), []
 
         class Compare(Callback):
             def on_before_backward(self, trainer, module, loss):
@@ -75,8 +75,8 @@ def test_two_processes_get_the_loss_gradients_and_metric_of_one(tmp_path):
             accelerator="cpu", devices=2, strategy="ddp", use_distributed_sampler=False, logger=False,
             enable_checkpointing=False, **options)
         model = context_in(Path(sys.argv[1], str(group.get_rank()))).fit("model", config, fold.visible)
-        alone = metric.of(model.top_k(fold.held_out.queries, 10).items, fold.held_out.targets)
-        assert alone > 0 and abs(model._check(fold.held_out, metric, trainer) - alone) < 1e-12
+        alone = ranks_of(model.top_k(fold.held_out.queries, 60).items, fold.held_out.targets).clip(max=61)
+        assert model._ranks(fold.held_out, 60, trainer).tolist() == sorted(alone)
     """
     (tmp_path / "compare.py").write_text(textwrap.dedent(program))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]

@@ -4,10 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from zoo.metrics import Metric
+
+STEADY, FEWEST_FOR_METRIC = Metric("ndcg", 50), 5000
 UPDATES_PER_EPOCH = 32
 SMALLEST_GAIN = 0.004
 FEWEST_STEPS_OF_PATIENCE = 150
@@ -64,8 +68,11 @@ class Averaging(Callback):
 class Checks(Callback):
     """Scores held-out queries after each epoch. With a patience, it stops training and remembers the best epoch."""
 
-    def __init__(self, score: Callable[[Trainer], float], averaging: Averaging, patience: int | None) -> None:
-        self.score, self.averaging, self.patience = score, averaging, patience
+    def __init__(
+        self, ranks: Callable[[Trainer], np.ndarray], metric: Metric, averaging: Averaging, patience: int | None
+    ) -> None:
+        """`ranks` gives the rank of every query's target, to the depth of both `metric` and STEADY."""
+        self.ranks, self.metric, self.averaging, self.patience = ranks, metric, averaging, patience
         self.scores: list[float] = []
         self.best: list[Tensor] = []
 
@@ -83,10 +90,13 @@ class Checks(Callback):
             for name, buffer in module.named_buffers():
                 if "running_" in name:  # each device has its own, and the first's are the ones saved
                     buffer.copy_(trainer.strategy.broadcast(buffer.cpu()))
-            self.scores.append(self.score(trainer))
+            ranks = self.ranks(trainer)
+            # On few queries a short list's hits are mostly noise, whose peak would stop training far too soon.
+            guide = self.metric if len(ranks) >= FEWEST_FOR_METRIC else STEADY
+            self.scores.append(float(guide.gains(ranks).mean()))
             if self.patience and self.best_epoch == len(self.scores):
                 self.best = [tensor.clone() for tensor in _state(module)]
-        module.log("score", self.scores[-1], rank_zero_only=True)
+        module.log("score", self.metric.gains(ranks).mean(), rank_zero_only=True)
         trainer.should_stop |= self._exhausted(trainer)
 
     def restore_best(self, module: LightningModule) -> None:

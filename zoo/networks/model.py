@@ -18,9 +18,9 @@ from datamodules.events import Events, HeldOut, Queries, save_arrays
 from datamodules.sequences import SequenceDataModule
 from datamodules.splits import sample
 from zoo.contract import Context, Model
-from zoo.metrics import MOST_CHECKS, Metric, ranks_of
+from zoo.metrics import MOST_CHECKS, ranks_of
 from zoo.networks.base import Network
-from zoo.networks.callbacks import Checks
+from zoo.networks.callbacks import STEADY, Checks
 from zoo.networks.config import NetworkConfig
 from zoo.networks.heads import Cells
 from zoo.networks.losses import CELLS_ON_CPU, CELLS_ON_GPU
@@ -51,8 +51,9 @@ class NetworkModel(Model[NetworkConfig]):
         self.catalogue = self.catalogue.only(self.encoder.tokens[:-1] < data.shape.n_classes)
         train, checks = self.config.train, None
         if context.checks is not None:
-            score = partial(self._check, sample(context.checks, MOST_CHECKS, context.seed), context.metric)
-            checks = Checks(score, self.network.averaging, None if train.epochs else train.patience)
+            held_out = sample(context.checks, MOST_CHECKS, context.seed)
+            ranks = partial(self._ranks, held_out, max(context.metric.k, STEADY.k))
+            checks = Checks(ranks, context.metric, self.network.averaging, None if train.epochs else train.patience)
         trainer = context.trainer(max_epochs=train.epochs or train.max_epochs, callbacks=[checks] if checks else [])
         trainer.fit(self.network, data, ckpt_path=context.checkpoint, weights_only=True)
         if checks:
@@ -140,15 +141,15 @@ class NetworkModel(Model[NetworkConfig]):
         owners, tokens = torch.from_numpy(cells[:, cells[1] < self.encoder.shape.n_classes]).to(self.network.device)
         return owners, tokens
 
-    def _check(self, checks: HeldOut, metric: Metric, trainer: Trainer) -> float:
-        """Each device ranks its own queries, without padding. Counts of each rank add up exactly."""
+    def _ranks(self, checks: HeldOut, depth: int, trainer: Trainer) -> np.ndarray:
+        """The targets' ranks, sorted. Each device ranks its own queries, without padding, and counts are summed."""
         own = checks.take(slice(trainer.global_rank, None, trainer.world_size))
         self.network.eval()
-        ranks = ranks_of(self.top_k(own.queries, metric.k).items, own.targets)
+        ranks = ranks_of(self.top_k(own.queries, depth).items, own.targets)
         self.network.train()
-        counts = np.bincount(np.minimum(ranks, metric.k + 1).astype(int) - 1, minlength=metric.k + 1)
+        counts = np.bincount(np.minimum(ranks, depth + 1).astype(int) - 1, minlength=depth + 1)
         total = trainer.strategy.reduce(torch.from_numpy(counts).to(self.network.device), reduce_op="sum")
-        return float(total.cpu().numpy() @ metric.gains(np.arange(1.0, metric.k + 2))) / len(checks)
+        return np.repeat(np.arange(1.0, depth + 2), total.cpu().numpy())
 
     @torch.no_grad()
     def _prepare_to_score(self) -> None:
