@@ -153,12 +153,13 @@ def _features_of(events: Events, options: InputOptions, reversing: bool) -> Iter
         known.pop(TIME, None)
     if USER in events.traits:
         known[USER] = True
+    embeds = events.schema.trips if options.embed_counts is None else options.embed_counts
     for name, recipe in RECIPES.items():
         inputs = inputs_of(recipe, options)
         wanted = options.trip_features and name not in options.without and name not in declared
         echoes = recipe.role == "earlier items"
         if wanted and known.keys() >= set(inputs) and not (echoes and options.objective == "masked"):
-            counted: Literal["categorical", "numeric"] = "categorical" if options.embed_counts else "numeric"
+            counted: Literal["categorical", "numeric"] = "categorical" if embeds else "numeric"
             is_known = echoes or (recipe.role == "inputs" and all(known[column] for column in inputs))
             kind = counted if recipe.kind == "count" else recipe.kind
             yield Feature(name=name, kind=kind, known=is_known, built_in=True)

@@ -20,8 +20,8 @@ class InputOptions(Options):
     """The most events that a prediction looks back on. Longer sequences train in several windows."""
     objective: Literal["causal", "masked"] = "causal"
     """Predict each event from those before it, or hide some events and predict them from both sides."""
-    mask_rate: float = Field(0.3, gt=0, lt=1)
-    """The share of events that the masked objective hides."""
+    mask_rate: float | None = Field(None, gt=0, lt=1)
+    """The share of events that the masked objective hides. Null: 0.2 on trips, where each stop matters, else 0.4."""
     batch_size: int | None = Field(None, ge=2, le=2**20)
     """Events a step, over all devices together. Null: a 128th of the log, from 256 to 4,096."""
     loss: Literal["auto", "exact", "sampled"] = "auto"
@@ -42,7 +42,7 @@ class InputOptions(Options):
     """The categorical column that places an item, for the trip features."""
     end_column: str = "checkout"
     """The time column at which a stay ends, for the trip features."""
-    embed_counts: bool = False
-    """Give whole-number trip features (nights, gap, position) an embedding a value, instead of one number."""
+    embed_counts: bool | None = False
+    """Embed each value of the whole-number trip features, such as nights and position. Null: only on trips."""
     user_embedding: bool = False
     """Add a learned vector for each sequence id to the network's output."""

@@ -122,7 +122,8 @@ class SequenceDataModule(LightningDataModule):
         lengths = np.diff(starts, append=rows.positions.size)
         draws = random.random(rows.positions.size)
         lowest, highest = (np.repeat(edge.reduceat(draws, starts), lengths) for edge in (np.minimum, np.maximum))
-        masks = ((draws < self.options.mask_rate) | (draws == lowest)) & (draws != highest)
+        rate = self.options.mask_rate or (0.2 if self.events.schema.trips else 0.4)
+        masks = ((draws < rate) | (draws == lowest)) & (draws != highest)
         return masks.reshape(rows.positions.shape)
 
     def _negatives(self, random: np.random.Generator) -> tuple[Tensor, Tensor]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 UNKNOWN = -1
 
-Ids = Sequence[str] | np.ndarray | pd.Series | pd.Index
+Ids: TypeAlias = Sequence[str] | np.ndarray | pd.Series | pd.Index
 
 
 def keys_of(ids: Ids) -> np.ndarray:

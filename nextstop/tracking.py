@@ -35,11 +35,15 @@ class Tracker:
                 import wandb
 
                 project = os.environ.get("WANDB_PROJECT", "nextstop")
-                place = {"project": project, "group": self.group, "name": name, "dir": self.folder}
+                place: dict[str, Any] = {
+                    "mode": self.mode,
+                    "project": project,
+                    "group": self.group,
+                    "name": name,
+                    "dir": self.folder,
+                }
                 settings = wandb.Settings(console="off")
-                self.runs.append(
-                    wandb.init(mode=self.mode, config=dict(config), reinit="create_new", settings=settings, **place)
-                )
+                self.runs.append(wandb.init(config=dict(config), reinit="create_new", settings=settings, **place))
 
     def log(self, stage: str, step: int, values: Mapping[str, float]) -> None:
         """Each stage has its own x-axis: W&B drops values whose global step is lower than an earlier one."""

@@ -25,7 +25,8 @@ class RowAdamW(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            updates, touched = [], []
+            updates = []
+            touched: list[tuple[Tensor, Tensor, Tensor]] = []
             for weight in (weight for weight in group["params"] if weight.grad is not None):
                 state = self.state[weight]
                 if not state:

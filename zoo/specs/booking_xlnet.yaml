@@ -5,6 +5,7 @@ width: 256
 layers: 2
 heads: 8
 dropout: 0.1
+block_dropout: 0.1
 rare: 9
 loss: exact
 batch_size: 2048

@@ -1,7 +1,7 @@
 description: XLNet trained by masking, with a session-based matrix factorisation head
 kind: xlnet_smf
 objective: masked
-mask_rate: 0.4
+embed_counts: null
 dropout: 0.25
 trip_features: true
 rare: null
