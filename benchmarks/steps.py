@@ -61,11 +61,12 @@ def seconds_of(work: Callable[[], object]) -> float:
     return median(times)
 
 
-def measure(events, name: str) -> None:
+def measure(events, name: str, reading: float) -> None:
+    started = time.perf_counter()
     config = load_spec(name).config
     data = SequenceDataModule(events, config)
     data.step(0, 0)
-    ready = time.perf_counter() - STARTED
+    ready = reading + time.perf_counter() - started
     network, clock = build_network(config, data.shape), Clock()
     quiet = {
         "logger": False,
@@ -93,5 +94,6 @@ if __name__ == "__main__":
     tune_process()
     log = read_log(sys.argv[1]).events
     visible = split(log, default_split(log))[0].visible
+    reading = time.perf_counter() - STARTED
     for model in sys.argv[2:]:
-        measure(visible, model)
+        measure(visible, model, reading)

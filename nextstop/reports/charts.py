@@ -30,7 +30,7 @@ def charts_of(findings: Findings) -> Iterator[Chart]:
             ("score", "Learning curves", f"{metric} on the inner fold, by which training stops."),
             ("loss", "Training loss", "By epoch for a network, by tree for a booster."),
         ):
-            if len(points := findings.curves[findings.curves["name"] == name]):
+            if len(points := findings.curves[findings.curves["name"].str.endswith(name)]):
                 yield Chart(title, caption, _curves(points, metric if name == "score" else name))
     if findings.queries is not None:
         for column, title, axis in (
@@ -86,6 +86,7 @@ def _columns(table: pd.DataFrame, x: str, y: str) -> dict[str, Any]:
 
 
 def _curves(points: pd.DataFrame, y: str) -> dict[str, Any]:
+    points = points.assign(stage=(points["stage"] + " " + points["name"].str.rpartition(" ")[0]).str.strip())
     stages = list(points.drop_duplicates(["stage", "step"], keep="last").groupby("stage", sort=False))[:MOST_CURVES]
     traces = [{"name": _text(stage), "x": own["step"].tolist(), "y": own["value"].tolist()} for stage, own in stages]
     return _figure(traces, "step", y, showlegend=len(traces) <= 6)
