@@ -9,8 +9,8 @@ from typing import Literal, Self
 
 import numpy as np
 from pydantic import Field
-from safetensors import safe_open
-from safetensors.numpy import load_file, save
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file, save_file
 
 from datamodules.options import Column, Options
 
@@ -56,8 +56,13 @@ def section(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
 
 
 def save_arrays(arrays: Arrays, path: Path, metadata: dict[str, str] | None = None) -> None:
-    # Written by Python, so that a full disk is an OSError and the file gets the user's usual permissions.
-    path.write_bytes(save({name: np.asarray(values, order="C") for name, values in arrays.items()}, metadata))
+    path.touch()
+    usual = path.stat().st_mode  # safetensors leaves a file that only its owner can read
+    try:
+        save_file({name: np.asarray(values, order="C") for name, values in arrays.items()}, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {error}") from None
+    path.chmod(usual)
 
 
 def fingerprint(arrays: Arrays, *texts: str) -> str:
