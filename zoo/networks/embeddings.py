@@ -36,7 +36,8 @@ class ItemVectors(nn.Module):
         self.register_buffer("content", torch.zeros(shape.blank + 1, projected))
         self.projection = nn.Linear(projected, width, bias=False) if projected else None
         if self.projection:
-            nn.init.normal_(self.projection.weight, std=INITIAL_DEVIATION)
+            # Content starts out louder than an item's own row, so that the network comes to rely on it.
+            nn.init.normal_(self.projection.weight, std=3 * INITIAL_DEVIATION)
 
     @torch.no_grad()
     def set_content(self, content: Tensor) -> None:
