@@ -49,7 +49,7 @@ def fit(arguments: Arguments) -> None:
 def recommend(arguments: Arguments) -> None:
     """Recommend what comes after each sequence, or after one history."""
     from datamodules.items import read_item_list
-    from datamodules.submissions import write_recommendations
+    from datamodules.top_lists import WIDTHS
     from nextstop.run import load
 
     run, data = load(arguments.run), arguments.data
@@ -62,9 +62,8 @@ def recommend(arguments: Arguments) -> None:
     lists: dict[str, Any] = {
         name: read_item_list(path) for name, path in _given(arguments, "allowed", "excluded").items() if path
     }
-    k = {"booking": 4, "kdd": 50}.get(arguments.format, 10) if arguments.k is None else arguments.k
-    frame = run.recommend(data, k, **lists, **_given(arguments, DataOptions))
-    write_recommendations(frame, arguments.out, arguments.format)
+    k = WIDTHS.get(arguments.format, 10) if arguments.k is None else arguments.k
+    run.top_lists(data, k, **lists, **_given(arguments, DataOptions)).write(arguments.out, arguments.format)
 
 
 def evaluate(arguments: Arguments) -> None:

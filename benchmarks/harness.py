@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-import time
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,12 +11,24 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = Path(os.environ.get("NEXTSTOP_PEERS", ROOT / ".peers"))
 NEXTSTOP = [sys.executable, ROOT / "cli.py"]
+# A child's peak memory is never reported below its parent's, so a small process stands between.
+LAUNCHER = """
+import os, sys, time
+started = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
+print(time.perf_counter() - started, usage.ru_maxrss / 2**20, file=open(sys.argv[1], "w"), flush=True)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
 
 
 class Timing(NamedTuple):
     seconds: float
     peak_gb: float
-    output: str
+    output: str = ""
+
+    def __str__(self) -> str:
+        seconds = f"{self.seconds * 1e3:.3g} ms" if self.seconds < 0.1 else f"{self.seconds:.3g} s"
+        return f"{seconds}, {self.peak_gb:.2f} GB"
 
 
 def peer_python(name: str, *installs: Sequence[str]) -> Path:
@@ -31,18 +43,20 @@ def peer_python(name: str, *installs: Sequence[str]) -> Path:
     return python
 
 
-def timed(command: Sequence[object], environment: Mapping[str, str] = {}) -> Timing:
-    """Runs a command to its end. Its standard error passes through."""
-    started = time.perf_counter()
-    process = subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.PIPE, text=True, env={**os.environ, **environment}
-    )
-    assert process.stdout
-    output = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"Failed: {' '.join(map(str, command))}")
-    return Timing(time.perf_counter() - started, usage.ru_maxrss / 2**20, output)
+def timed(command: Sequence[object], environment: Mapping[str, str] = {}, status: int = 0) -> Timing:
+    """Runs a command to its end. Its standard error is shown only if it ends with another `status`."""
+    words = list(map(str, command))
+    with tempfile.NamedTemporaryFile("r") as figures:
+        launch = [sys.executable, "-S", "-c", LAUNCHER, figures.name, *words]
+        done = subprocess.run(launch, capture_output=True, text=True, env={**os.environ, **environment})
+        if done.returncode != status:
+            raise SystemExit(f"{done.stderr}Failed: {' '.join(words)}")
+        return Timing(*map(float, figures.read().split()), done.stdout)
+
+
+def in_turn(*commands: Sequence[object], environment: Mapping[str, str] = {}) -> Timing:
+    timings = [timed(command, environment) for command in commands]
+    return Timing(sum(timing.seconds for timing in timings), max(timing.peak_gb for timing in timings))
 
 
 def without_last_items(lines: Path, folder: Path) -> Path:

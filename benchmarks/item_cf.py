@@ -1,68 +1,60 @@
-"""Weighted Item CF beside implicit's plain cosine neighbours: 500 an item, then 1,000 candidates a query.
+"""Item CF beside implicit, from the KDD Cup's files to a CSV file of 1,000 candidates a query, as whole processes.
 
-    python benchmarks/item_cf.py KDD_FOLDER
+    python benchmarks/item_cf.py KDD_FOLDER [--rounds 3]
 
-Both learn from the clicks that are left when each query user's last one is held out. A fit is the best of three.
+Both keep 500 neighbours an item. Ours is timed as two commands, which save and load the run and read the folder
+twice, and as one Python process. The ways take turns, and each is given its best round.
 """
 
 import argparse
-import json
+import sys
 import tempfile
-import time
-import timeit
 from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
-from harness import ROOT, peer_python, timed
-from scipy import sparse
+from harness import NEXTSTOP, ROOT, Timing, in_turn, peer_python
 
-from datamodules.events import Events, Fold
-from datamodules.kdd import read_kdd
-from datamodules.kdd_split import split_clicks
 from datamodules.kernels import thread_count
-from ranking.item_cf import ItemCF
-from ranking.ranker_config import ItemCFConfig
-from zoo.metrics import Metric
 
 NEIGHBOURS, CANDIDATES = 500, 1000
+SCRIPT = f"""
+import sys, nextstop
+run = nextstop.fit("item_cf", sys.argv[1], split="none", overrides={{"neighbours": {NEIGHBOURS}}})
+run.top_lists(sys.argv[1], {CANDIDATES}).write(sys.argv[2])
+"""
+PEER = "implicit, with the queries on every core"
 
 
-def ours(fold: Fold) -> tuple[float, float, np.ndarray]:
-    model, context = ItemCF(ItemCFConfig(neighbours=NEIGHBOURS)), SimpleNamespace(repeats=False)
-    fit = min(timeit.repeat(lambda: model.fit(fold.visible, context), number=1, repeat=3))
-    model.top_k(fold.held_out.queries.take(slice(10)), CANDIDATES)  # loads the kernels
-    started = time.perf_counter()
-    items = model.top_k(fold.held_out.queries, CANDIDATES).items
-    return fit, time.perf_counter() - started, items
-
-
-def peer(fold: Fold) -> tuple[float, float, np.ndarray]:
-    python = peer_python("implicit", ["implicit==0.7.3"])
+def one_round(data: Path) -> dict[str, Timing]:
+    peer = [peer_python("implicit", ["implicit==0.7.3", "pyarrow"]), ROOT / "benchmarks/peers/implicit_knn.py", data]
+    fit = [*NEXTSTOP, "fit", "--model", "item_cf", f"neighbours={NEIGHBOURS}", "--split", "none", "--data", data]
     with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder) / name for name in ("log.npz", "histories.npz", "items.npy")]
-        sparse.save_npz(files[0], as_matrix(fold.visible))
-        sparse.save_npz(files[1], as_matrix(fold.held_out.queries.history))
-        command = [python, ROOT / "benchmarks/peers/implicit_knn.py", *files, NEIGHBOURS, CANDIDATES, thread_count()]
-        fit, retrieve = json.loads(timed(command, {"OPENBLAS_NUM_THREADS": "1"}).output)
-        return fit, retrieve, np.load(files[2])
-
-
-def as_matrix(events: Events) -> sparse.csr_matrix:
-    cells = (events.owners.astype(np.int32), events.items)
-    return sparse.csr_matrix((np.ones(len(events)), cells), (events.n_sequences, events.n_items)).minimum(1)
+        run, out, cores = Path(folder, "run"), Path(folder, "candidates.csv"), thread_count()
+        recommend = [*NEXTSTOP, "recommend", "--run", run, "--data", data, "--k", CANDIDATES, "--out", out]
+        ways = {
+            "nextstop fit, then recommend": [[*fit, "--out", run], recommend],
+            "nextstop in one Python process": [[sys.executable, "-c", SCRIPT, data, out]],
+            PEER: [[*peer, out, NEIGHBOURS, CANDIDATES, cores, cores]],
+            "implicit, with the queries on one core": [[*peer, out, NEIGHBOURS, CANDIDATES, cores, 1]],
+        }
+        timings = {}
+        for way, commands in ways.items():
+            timing = in_turn(*commands, environment={"OPENBLAS_NUM_THREADS": "1"} if "implicit" in way else {})
+            with out.open("rb") as lines:
+                timings[way] = timing._replace(output=f"{sum(1 for _ in lines):,} lines")
+            out.unlink()
+        return timings
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    fold = split_clicks(read_kdd(parser.parse_args().folder).events)
-    print(f"{len(fold.visible):,} clicks, {len(fold.held_out):,} queries, {thread_count()} threads")
-    for name, run in (("nextstop", ours), ("implicit", peer)):
-        fit, retrieve, items = run(fold)
-        metrics = (Metric("ndcg", 50), Metric("hr", CANDIDATES))
-        scores = "  ".join(f"{metric} {metric.of(items, fold.held_out.targets):.4f}" for metric in metrics)
-        print(f"{name:10}fit {fit:5.2f} s  candidates {retrieve:5.2f} s  {scores}", flush=True)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    rounds = [one_round(arguments.folder) for _ in range(arguments.rounds)]
+    best = {way: min(timings[way] for timings in rounds) for way in rounds[0]}
+    for way, timing in best.items():
+        seconds = ", ".join(f"{timings[way].seconds:.1f}" for timings in rounds)
+        print(f"{way}: {timing} ({seconds}), {timing.output}; {best[PEER].seconds / timing.seconds:.1f}x")
 
 
 if __name__ == "__main__":

@@ -1,77 +1,71 @@
-"""node2vec beside PecanPy with gensim: the same graph, walks a node, window and threads.
+"""node2vec beside PecanPy with gensim, from the click files to a file of vectors, as whole processes.
 
-    python benchmarks/node2vec.py KDD_FOLDER
+    python benchmarks/node2vec.py KDD_FOLDER [--walks 3]
 
-Both learn from the clicks that are left when each query user's last one is held out, and are scored on those clicks
-by the same code. Times are of walking and training, without imports or building the graph.
+Graph, walks, window, width, learning rate and threads are the same. Both read a copy of the folder that lacks each
+query user's last click, and their vectors are scored on those clicks by the same code.
 """
 
 import argparse
 import json
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-from harness import ROOT, peer_python, timed
-from pytorch_lightning import Trainer
-from torch_geometric.data import Data
+import pandas as pd
+from harness import NEXTSTOP, ROOT, in_turn, peer_python, timed
 
 from datamodules.events import Fold
-from datamodules.gaps import time_scale
-from datamodules.graph import WalkData, item_graph
-from datamodules.kdd import read_kdd
-from datamodules.kdd_split import split_clicks
+from datamodules.items import by_code
+from datamodules.kdd import NANOSECONDS_PER_STEP, TRAIN, read_kdd
+from datamodules.kdd_split import phase_copies, split_clicks
 from datamodules.kernels import thread_count
+from datamodules.log import Log
 from zoo.graph.config import GraphEmbeddingConfig
-from zoo.graph.model import MEDIAN_GAPS, GraphEmbedding, directions
-from zoo.graph.skip_gram import SkipGram
+from zoo.graph.model import GraphEmbedding, directions
 from zoo.metrics import Metric
 from zoo.topk import Catalogue
 
 METRICS = (Metric("ndcg", 50), Metric("hr", 50))
 
 
-def ours(graph: Data, config: GraphEmbeddingConfig) -> tuple[float, np.ndarray]:
-    started = time.perf_counter()
-    walks = WalkData(graph, config.walk_length, config.p, config.q, config.batch_size)
-    module = SkipGram(config, walks.visits())
-    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-    Trainer(accelerator="cpu", max_epochs=config.epochs, logger=False, **quiet).fit(module, walks)
-    return time.perf_counter() - started, module.vectors()
+def write_visible(log: Log, fold: Fold, folder: Path) -> None:
+    events = fold.visible
+    times = events.times // NANOSECONDS_PER_STEP / 2**53
+    clicks = pd.DataFrame({0: log.sequence_ids[events.owners], 1: log.vocabulary.ids[events.items], 2: times})
+    for phase, rows in enumerate(phase_copies(events)):
+        clicks.iloc[rows].to_csv(folder / f"{TRAIN}-{phase}.csv", header=False, index=False)
 
 
-def peer(graph: Data, config: GraphEmbeddingConfig) -> tuple[float, np.ndarray]:
-    python = peer_python("pecanpy", ["pecanpy==2.0.9", "gensim==4.4.0"])
-    walker = WalkData(graph).walker
-    settings = json.dumps(config.model_dump(mode="json") | {"threads": thread_count()})
-    with tempfile.TemporaryDirectory() as folder:
-        files = Path(folder) / "graph.npz", Path(folder) / "vectors.npy"
-        np.savez(files[0], indptr=walker.offsets, indices=walker.neighbours, data=graph.edge_weight.numpy())
-        command = [python, ROOT / "benchmarks/peers/pecanpy_node2vec.py", *files, settings]
-        result = json.loads(timed(command, {"NUMBA_NUM_THREADS": str(thread_count())}).output)
-        return result["seconds"], np.load(files[1])
-
-
-def accuracy(vectors: np.ndarray, fold: Fold, config: GraphEmbeddingConfig) -> str:
-    model = GraphEmbedding(config)
-    model.item_vectors, model.catalogue = directions(vectors), Catalogue.of(fold.visible, repeats=False)
+def accuracy(path: Path, log: Log, fold: Fold, config: GraphEmbeddingConfig) -> str:
+    table, model = pd.read_parquet(path), GraphEmbedding(config)
+    model.item_vectors = by_code(directions(np.stack(table["vector"])), table["item_id"].to_numpy(), log.vocabulary)
+    model.catalogue = Catalogue.of(fold.visible, repeats=False)
     items = model.top_k(fold.held_out.queries, 50).items
-    return "  ".join(f"{metric} {metric.of(items, fold.held_out.targets):.4f}" for metric in METRICS)
+    return ", ".join(f"{metric} {metric.of(items, fold.held_out.targets):.4f}" for metric in METRICS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--walks", type=int, default=10, help="from each node")
+    parser.add_argument("--walks", type=int, default=3, help="from each node")
     arguments = parser.parse_args()
-    config = GraphEmbeddingConfig(epochs=arguments.walks)
-    fold = split_clicks(read_kdd(arguments.folder).events)
-    graph = item_graph(fold.visible, config.weighted, time_scale(fold.visible, None, MEDIAN_GAPS))
-    print(f"{graph.num_nodes:,} nodes, {graph.num_edges:,} edges, {config.epochs} walks each, {thread_count()} threads")
-    for name, embed in (("nextstop", ours), ("PecanPy + gensim", peer)):
-        seconds, vectors = embed(graph, config)
-        print(f"{name:18}{seconds:7.1f} s  {accuracy(vectors, fold, config)}", flush=True)
+    config, threads = GraphEmbeddingConfig(epochs=arguments.walks), thread_count()
+    settings = json.dumps(config.model_dump(mode="json") | {"threads": threads})
+    python = peer_python("pecanpy", ["pecanpy==2.0.9", "gensim==4.4.0", "pyarrow==21.*"])
+    log = read_kdd(arguments.folder)
+    fold = split_clicks(log.events)
+    print(f"{len(fold.visible):,} clicks, {config.epochs} walks a node, {threads} threads")
+    with tempfile.TemporaryDirectory() as name:
+        folder, run, out = Path(name), Path(name, "run"), Path(name, "vectors.parquet")
+        write_visible(log, fold, folder)
+        fit = ["fit", "--model", "node2vec", "--epochs", config.epochs, "--split", "none", "--data", folder]
+        ours = in_turn([*NEXTSTOP, *fit, "--out", run], [*NEXTSTOP, "export", "--run", run, "--out", out])
+        print(f"nextstop: {ours}; {accuracy(out, log, fold, config)}", flush=True)
+        peer = [python, ROOT / "benchmarks/peers/pecanpy_node2vec.py", folder, out, settings]
+        theirs = timed(peer, {"NUMBA_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"})
+        print(f"PecanPy and gensim: {theirs}; {accuracy(out, log, fold, config)}")
+    print(f"Ratio: {theirs.seconds / ours.seconds:.1f}x")
 
 
 if __name__ == "__main__":

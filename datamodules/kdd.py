@@ -2,10 +2,14 @@
 
 import io
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from datamodules.cells import numbers, texts
 from datamodules.errors import UsageError
@@ -13,6 +17,7 @@ from datamodules.events import Events, Schema, offsets_of
 from datamodules.headers import is_numbered
 from datamodules.items import by_code
 from datamodules.kdd_split import NO_PHASE, PHASE, PHASES, QUERY_TIME, queries_of
+from datamodules.kernels import in_threads
 from datamodules.log import Log
 from datamodules.names import find
 from datamodules.options import TIME, USER, Column, DataOptions
@@ -110,29 +115,54 @@ def _read_table(path: Path, names: tuple[str, ...]) -> pd.DataFrame:
 
 def _read_phases(files: list[tuple[int, Path]], names: tuple[str, ...]) -> pd.DataFrame:
     """The files as one table, with each line's phase, and times as integers that lose no digit."""
-    tables = [pd.DataFrame(columns=names, dtype="str").astype({"time": float}).assign(phase=0)]
-    for phase, path in files:
-        table = _read_table(path, names)
-        if phase > MOST_PHASES:
-            raise UsageError(f"{path} needs a phase from 0 to {MOST_PHASES}.")
-        if (wrong := ~table["time"].between(0, 1) | (table[list(names[:-1])] == "").any(axis=1)).any():
-            needed = f"{','.join(names)}, with a time from 0 to 1"
-            raise UsageError(f"{path}, line {wrong.idxmax()}: it should have no header and lines of {needed}.")
-        tables.append(table.assign(phase=phase))
-    joined = pd.concat(tables, ignore_index=True)
-    return joined.assign(time=(joined["time"] * 2.0**53).round().astype(np.int64) * NANOSECONDS_PER_STEP)
+    if late := [path for phase, path in files if phase > MOST_PHASES]:
+        raise UsageError(f"{late[0]} needs a phase from 0 to {MOST_PHASES}.")
+    schema = pa.schema({name: pa.float64() if name == "time" else pa.large_string() for name in names})
+    groups = in_threads(lambda a, b: [_read_lines(path, schema) for _, path in files[a:b]], len(files), grain=1)
+    tables = [table for group in groups for table in group]
+    joined = pa.concat_tables([schema.empty_table(), *tables])
+    times = np.rint(joined["time"].to_numpy() * 2.0**53).astype(np.int64) * NANOSECONDS_PER_STEP
+    phases = np.repeat(np.array([phase for phase, _ in files], np.int64), [len(table) for table in tables])
+    ids = {name: pd.array(joined[name], str) for name in names[:-1]}
+    return pd.DataFrame({**ids, "time": times, "phase": phases}, copy=False)
+
+
+def _read_lines(path: Path, schema: pa.Schema) -> pa.Table:
+    """A file as the organisers wrote it is read at Arrow's speed. Any other goes to the reader of all tables."""
+    with about(path), suppress(pa.ArrowInvalid):
+        layout = pyarrow.csv.ReadOptions(column_names=schema.names, use_threads=False)
+        typed = pyarrow.csv.ConvertOptions(column_types=schema, null_values=[])
+        table = pyarrow.csv.read_csv(path, layout, convert_options=typed)
+        *ids, times = table.columns
+        checks = [pc.greater_equal(times, 0), pc.less_equal(times, 1), *map(pc.ascii_is_decimal, ids)]
+        if all(pc.all(check).as_py() for check in checks):
+            return table
+    lines = _read_table(path, tuple(schema.names))
+    if (wrong := ~lines["time"].between(0, 1) | (lines[schema.names[:-1]] == "").any(axis=1)).any():
+        needed = f"{','.join(schema.names)}, with a time from 0 to 1"
+        raise UsageError(f"{path}, line {wrong.idxmax()}: it should have no header and lines of {needed}.")
+    return pa.Table.from_pandas(lines, schema, preserve_index=False)
 
 
 def _merge(
     users: np.ndarray, items: np.ndarray, times: np.ndarray, phases: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The first line of each distinct click, by user, time and line, and the mask of the phases that hold it."""
-    order = np.lexsort((times, users.astype(np.int64) * (items.max() + 1) + items))
-    changes = [np.diff(values[order], prepend=-1) != 0 for values in (users, items, times)]
-    starts = np.flatnonzero(np.logical_or.reduce(changes))
-    rows, masks = order[starts], np.bitwise_or.reduceat(1 << phases[order], starts)
-    in_time = np.lexsort((rows, times[rows], users[rows]))
+    # Sorting packed integers is several times quicker than a sort by several keys.
+    shift = len(users).bit_length()
+    low_bits, by_time = (1 << shift) - 1, np.argsort(times)
+    order = by_time[np.sort(users[by_time].astype(np.int64) << shift | np.arange(len(users))) & low_bits]
+    moments = np.cumsum(_changes(users[order]) | _changes(times[order]))
+    clicks = moments << shift | items[order]
+    by_click = np.argsort(clicks, kind="stable")  # all but sorted already
+    order, starts = order[by_click], np.flatnonzero(_changes(clicks[by_click]))
+    rows, masks = np.minimum.reduceat(order, starts), np.bitwise_or.reduceat(1 << phases[order], starts)
+    in_time = np.argsort(moments[starts] << shift | rows, kind="stable")
     return rows[in_time], masks[in_time]
+
+
+def _changes(values: np.ndarray) -> np.ndarray:
+    return np.append(True, values[1:] != values[:-1])
 
 
 def _read_vectors(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:

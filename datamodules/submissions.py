@@ -1,19 +1,9 @@
-"""Recommendations and answers as files: the long form, and the contests' own."""
+"""Reads files of recommendations and of answers: the long form, and the contests' own."""
 
-import os
 import re
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
-import pyarrow.parquet
 
 from datamodules.cells import bad_cell, labels, numbers, place_of, texts
 from datamodules.errors import UsageError
@@ -21,30 +11,10 @@ from datamodules.headers import is_numbered, no_header
 from datamodules.names import ITEMS, SESSIONS, USERS, find, fold, listed
 from datamodules.tables import Source, read_table
 from datamodules.text import about
-
-Format = Literal["long", "booking", "kdd"]
-LONG = ["sequence_id", "rank", "item_id", "score"]
-WIDTHS = {"booking": 4, "kdd": 50}
-ROWS_PER_WRITE = 1 << 16
+from datamodules.top_lists import LONG
 
 _QUERY_NAMES = ["sequenceid", *SESSIONS, *USERS, "queryid", "query", "id"]
 _ANSWER_NAMES = [*ITEMS, "target", "answer", "truth", "label"]
-
-
-def write_recommendations(frame: pd.DataFrame, out: Path | None, format: Format = "long") -> None:
-    """`frame` is the long form, with each query's rows together and the best first."""
-    table = pa.Table.from_pandas(frame[LONG] if format == "long" else _wide(frame, format), preserve_index=False)
-    if out is None:
-        sys.stdout.flush()
-        for piece in _csv(table, header=format != "kdd"):  # UTF-8 whatever the locale; a notebook takes only text
-            sys.stdout.buffer.write(piece) if hasattr(sys.stdout, "buffer") else sys.stdout.write(piece.decode())
-        sys.stdout.flush()
-        return
-    with about(out), _in_place_of(Path(out)) as path, path.open("wb") as file:
-        if Path(out).suffix.lower() == ".parquet":
-            pyarrow.parquet.write_table(table, file)
-        else:
-            file.writelines(_csv(table, header=format != "kdd"))
 
 
 def read_recommendations(source: Source) -> pd.DataFrame:
@@ -86,46 +56,6 @@ def read_truth(source: Source) -> pd.DataFrame:
         if (again := frame["sequence_id"].duplicated()).any():
             raise bad_cell(table[sequence], again, "already has an answer. Give each query one.")
     return frame.reset_index(drop=True)
-
-
-def _wide(frame: pd.DataFrame, format: str) -> pd.DataFrame:
-    width = WIDTHS[format]
-    top = frame[frame["rank"] <= width]
-    if len(top) != width * np.count_nonzero(top["rank"] == 1):
-        raise UsageError(f"--format {format} needs {width} items for every query. Pass --k {width}.")
-    items = {f"city_id_{rank + 1}": top["item_id"].array[rank::width] for rank in range(width)}
-    return pd.DataFrame({"utrip_id": top["sequence_id"].array[::width], **items})
-
-
-def _csv(table: pa.Table, header: bool) -> Iterator[bytes]:
-    if header:
-        yield (",".join(table.column_names) + "\n").encode()
-    # Arrow quotes all text or none, and the contests' scripts expect none.
-    ids = (
-        pc.unique(table[name]).cast(pa.large_string()) for name in table.column_names if name not in ("rank", "score")
-    )
-    quoted = any(pc.any(pc.match_substring_regex(column, r'[",\r\n]')).as_py() for column in ids)
-    options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
-    for batch in table.to_batches(ROWS_PER_WRITE):
-        sink = pa.BufferOutputStream()
-        pyarrow.csv.write_csv(batch, sink, options)
-        yield sink.getvalue().to_pybytes()
-
-
-@contextmanager
-def _in_place_of(out: Path) -> Iterator[Path]:
-    """A path that takes the place of `out` once it is written whole."""
-    if out.exists() and not out.is_file():  # a device or a pipe cannot be replaced
-        yield out
-        return
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
-    try:
-        yield partial
-        partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _name(source: Source) -> object:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from safetensors.numpy import load_file
 
 from datamodules.cells import text_of
@@ -22,6 +23,7 @@ from datamodules.options import TIME, DataOptions
 from datamodules.reading import read_log
 from datamodules.splits import hold_out_last
 from datamodules.tables import Source
+from datamodules.top_lists import TopLists
 from datamodules.vocabulary import UNKNOWN, Vocabulary
 from nextstop import folder as run_folder
 from nextstop.monitor import say
@@ -33,7 +35,7 @@ from nextstop.trained import was_trained
 from zoo.contract import Model
 from zoo.metrics import CUT_OFFS, Metric, summarise
 from zoo.store import Store
-from zoo.topk import NO_ITEM, Ranking
+from zoo.topk import Ranking
 
 Histories = Sequence[Any] | Mapping[Any, Sequence[Any]]
 
@@ -69,7 +71,15 @@ class Run:
                 raise ValueError("its model and its list of items do not belong together")
         return model
 
-    def recommend(
+    @cached_property
+    def _item_ids(self) -> pa.Array:
+        return pa.chunked_array(self.items["item_id"], pa.large_string()).combine_chunks()
+
+    def recommend(self, data: Source | Histories | None, k: int = 10, **choices: Any) -> pd.DataFrame:
+        """`top_lists` as a frame of `sequence_id, rank, item_id, score`."""
+        return self.top_lists(data, k, **choices).frame()
+
+    def top_lists(
         self,
         data: Source | Histories | None,
         k: int = 10,
@@ -78,8 +88,8 @@ class Run:
         excluded: Iterable[Any] | None = None,
         tell: Callable[[str], None] = say,
         **flags: Any,
-    ) -> pd.DataFrame:
-        """`sequence_id, rank, item_id, score` for the end of each sequence, or for a contest folder's queries.
+    ) -> TopLists:
+        """The best k items for the end of each sequence, or for a contest folder's queries.
 
         `data` is a DataFrame or a path; or one list of items, a list of such lists, or a mapping from ids to them.
         """
@@ -96,7 +106,7 @@ class Run:
             tell(f"Skipped {skipped:,} of {len(queries.history):,} history items, which the run does not know.")
         if empty := np.count_nonzero(known.lengths == 0):
             tell(f"{empty:,} of {len(queries):,} histories hold no known item, and get popular items.")
-        return self._frame(ids, ranking)
+        return TopLists(pa.array(ids, pa.large_string()), self._item_ids, *ranking)
 
     def rank(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking:
         """Item codes for queries: what `recommend`, `evaluate` and the server all call."""
@@ -192,16 +202,6 @@ class Run:
         for note in [*([f"Data: {log.name}"] if data is None else []), *log.notes]:
             tell(note)
         return log
-
-    def _frame(self, ids: np.ndarray, ranking: Ranking) -> pd.DataFrame:
-        rows, columns = np.nonzero(ranking.items != NO_ITEM)
-        table = {
-            "sequence_id": pd.array(ids, dtype="str").take(rows),
-            "rank": columns + 1,
-            "item_id": self.items["item_id"].array.take(ranking.items[rows, columns]),
-            "score": ranking.scores[rows, columns],
-        }
-        return pd.DataFrame(table)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

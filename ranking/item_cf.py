@@ -5,24 +5,21 @@ from functools import cached_property
 import numpy as np
 
 from datamodules.errors import UsageError
-from datamodules.events import Events, Queries
+from datamodules.events import Events
 from datamodules.gaps import time_scale
-from datamodules.kernels import in_threads
 from datamodules.options import TIME
-from ranking.neighbours import Neighbours
+from ranking.neighbour_model import NeighbourModel
 from ranking.ranker_config import ItemCFConfig
 from ranking.second_order import Links
 from ranking.similarity import similar_items
-from zoo.contract import Context, Model
-from zoo.topk import Catalogue, Ranking
+from zoo.contract import Context
 from zoo.vectors import ages
 
 MEDIAN_GAPS = 10
-QUERIES_PER_PIECE = 32
 
 
-class ItemCF(Model[ItemCFConfig]):
-    learned = (*Neighbours._fields, "first_times", "time_scale")
+class ItemCF(NeighbourModel[ItemCFConfig]):
+    learned = (*NeighbourModel.learned, "first_times", "time_scale")
     first_times: np.ndarray
     time_scale: np.ndarray
 
@@ -36,14 +33,10 @@ class ItemCF(Model[ItemCFConfig]):
                 raise UsageError(f"embeddings.{name} has no item vectors. Use node2vec, deepwalk or a network.")
             spaces.append((embedding.item_vectors, factor.power))
         scale = time_scale(events, config.time_scale, MEDIAN_GAPS)
-        vars(self).update(similar_items(events, config, scale, spaces)._asdict())
+        self._adopt(similar_items(events, config, scale, spaces))
         self.time_scale = np.array([scale])
         self.first_times = np.full(events.n_items, events.times.max(initial=0))
         np.minimum.at(self.first_times, events.items, events.times)
-
-    @cached_property
-    def neighbours(self) -> Neighbours:
-        return Neighbours(*(getattr(self, name) for name in Neighbours._fields))
 
     @cached_property
     def links(self) -> Links:
@@ -54,24 +47,11 @@ class ItemCF(Model[ItemCFConfig]):
         weighs_time = min(self.config.recency.time_floor, self.config.novelty_floor) < 1
         return {TIME} if weighs_time and np.isfinite(self.time_scale[0]) else set()
 
-    def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
-        def rank(start: int, stop: int) -> Ranking:
-            whole = queries.history.take(slice(start, stop))
-            history = whole.newest(self.config.history)
-            items, sums = self.neighbours.reach(history, self._recency(history))
-            return catalogue.best(whole, items, self._favour(history, items, sums), k)
-
-        return Ranking.join(in_threads(rank, len(queries), grain=8, most=QUERIES_PER_PIECE))
-
-    def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
-        history = queries.history.newest(self.config.history)
-        return self._favour(history, candidates, self.neighbours.sums(history, self._recency(history), candidates))
-
-    def _recency(self, history: Events) -> np.ndarray:
-        fading = self.config.recency
+    def _weighted(self, history: Events) -> tuple[Events, np.ndarray]:
+        history, fading = history.newest(self.config.history), self.config.recency
         gaps = np.repeat(history.times[history.offsets[1:] - 1], history.lengths) - history.times
         by_step = np.maximum(fading.step_floor, fading.decay ** ages(history))
-        return by_step * self._closeness(history, gaps, fading.time_floor) ** 2
+        return history, by_step * self._closeness(history, gaps, fading.time_floor) ** 2
 
     def _favour(self, history: Events, items: np.ndarray, sums: np.ndarray) -> np.ndarray:
         """Lifts the items that are rare, or that first appeared about the time of the history's last event."""

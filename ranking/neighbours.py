@@ -27,10 +27,14 @@ class Neighbours(NamedTuple):
         in_threads(lambda start, stop: _prune(self, start, stop, table), len(self.sizes), 1024)
         return table
 
+    def widest_reach(self, history: Events) -> int:
+        """Columns enough for the neighbours of any of these histories, and one to spare."""
+        most = np.diff(offsets_of(self.sizes[history.items])[history.offsets]).max(initial=0)
+        return min(int(most), len(self.sizes)) + 1
+
     def reach(self, history: Events, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Every neighbour of each history, with its weighted sum. Rows are padded with the item -1."""
-        most = np.diff(offsets_of(self.sizes[history.items])[history.offsets]).max(initial=0)
-        shape = (history.n_sequences, min(most, len(self.sizes)) + 1)
+        shape = (history.n_sequences, self.widest_reach(history))
         items, sums = np.full(shape, -1, np.int32), np.full(shape, -np.inf, np.float32)
         _reach(self, history.offsets, history.items, weights.astype(np.float32), items, sums)
         return items, sums
@@ -130,7 +134,8 @@ def _reach(
         size = _gather(table, history[own], weights[own], totals, items[query])
         items[query, size] = -1
         for place in range(size):
-            sums[query, place], totals[items[query, place]] = totals[items[query, place]], 0
+            item = np.uint32(items[query, place])
+            sums[query, place], totals[item] = totals[item], 0
 
 
 @kernel

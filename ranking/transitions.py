@@ -1,24 +1,18 @@
 """Recency-weighted counts of what follows what."""
 
-from functools import cached_property
-
 import numpy as np
 
-from datamodules.events import Events, Queries
+from datamodules.events import Events
 from datamodules.kernels import in_threads, kernel
 from ranking.config import TransitionsConfig
+from ranking.neighbour_model import NeighbourModel
 from ranking.neighbours import Neighbours, add_row, keep_strongest
 from ranking.occurrences import Occurrences
-from zoo.contract import Context, Model
-from zoo.topk import Catalogue, Ranking
+from zoo.contract import Context
 from zoo.vectors import ages
 
-QUERIES_PER_PIECE = 256
 
-
-class Transitions(Model[TransitionsConfig]):
-    learned = Neighbours._fields
-
+class Transitions(NeighbourModel[TransitionsConfig]):
     def _fit(self, events: Events, context: Context) -> None:
         config, counts = self.config, events.counts
         forward = np.arange(1, config.window + 1) ** -config.gap_power
@@ -30,21 +24,7 @@ class Transitions(Model[TransitionsConfig]):
         factors = (counts.clip(min=1) ** -config.source_power).astype(np.float32)
         shared = (Occurrences.of(events), before, after, by_gap, factors, table)
         in_threads(lambda start, stop: _count(start, stop, *shared), events.n_items, 1024)
-        vars(self).update(table._asdict())
-
-    @cached_property
-    def neighbours(self) -> Neighbours:
-        return Neighbours(*(getattr(self, name) for name in Neighbours._fields))
-
-    def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
-        def rank(start: int, stop: int) -> Ranking:
-            history = queries.history.take(slice(start, stop))
-            return catalogue.best(history, *self.neighbours.reach(*self._weighted(history)), k)
-
-        return Ranking.join(in_threads(rank, len(queries), most=QUERIES_PER_PIECE))
-
-    def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
-        return self.neighbours.sums(*self._weighted(queries.history), candidates)
+        self._adopt(table)
 
     def _weighted(self, history: Events) -> tuple[Events, np.ndarray]:
         history = history.newest(self.config.history)

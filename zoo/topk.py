@@ -10,6 +10,9 @@ from datamodules.events import Events
 from datamodules.kernels import in_threads, kernel
 
 NO_ITEM = -1
+NO_KEY = np.iinfo(np.int64).max
+LOWEST_SCORE = np.finfo(np.float32).min
+BLOCK = 64
 
 
 class Ranking(NamedTuple):
@@ -66,110 +69,143 @@ class Catalogue:
         return places
 
     def barred(self, history: Events) -> tuple[np.ndarray, np.ndarray]:
-        """Offsets and sorted items that each query must not get."""
+        """Offsets and items that each query must not get."""
         if self.repeats:
             return np.zeros_like(history.offsets), history.items[:0]
-        return history.offsets, history.items[np.lexsort((history.items, history.owners))]
+        return history.offsets, history.items
 
     def best(self, history: Events, items: np.ndarray, scores: np.ndarray, k: int) -> Ranking:
         """The best k of each query's row of `scores`.
 
         `items` names the columns, for all rows (1-D) or for each (2-D). A row holds an item at most once.
         """
-        items = np.ascontiguousarray(items, np.int32)
+        items = np.atleast_2d(np.ascontiguousarray(items, np.int32))
         scores = np.ascontiguousarray(scores, np.float32)
-        shared = (np.atleast_2d(items), scores, self.precedence, self.by_popularity, *self.barred(history))
-        ranking = Ranking.empty(len(scores), k)
-        grain = max(1, 2**18 // max(scores.shape[1], 1))
-        in_threads(lambda start, stop: _select(start, stop, *shared, *ranking), len(scores), grain)
+        shared, ranking = (items, scores, self.precedence, *self.barred(history)), Ranking.empty(len(scores), k)
+
+        def choose(start: int, stop: int) -> None:
+            keys = _select(start, *shared, np.full((stop - start, k), NO_KEY))
+            keys.sort()  # NumPy's is vectorised
+            _unpack(keys, self.by_popularity, ranking.items[start:stop], ranking.scores[start:stop])
+
+        in_threads(choose, len(scores), grain=max(1, 2**18 // max(scores.shape[1], 1)))
         return ranking
 
     def fill(self, history: Events, ranking: Ranking, floor: float, order: np.ndarray | None = None) -> None:
         """Completes short rows with popular items (or those of `order`), at the score `floor` or the row's lowest."""
         if (ranking.items[:, -1] == NO_ITEM).any():
-            _fill(self.by_popularity if order is None else order, *self.barred(history), *ranking, np.float32(floor))
+            order = self.by_popularity if order is None else order
+            _fill(order, len(self.counts), *self.barred(history), *ranking, np.float32(floor))
 
 
 @kernel
-def _is_among(item: int, sorted_items: np.ndarray) -> bool:
-    low, high = 0, len(sorted_items)
-    while low < high:
-        middle = (low + high) // 2
-        if sorted_items[middle] < item:
-            low = middle + 1
-        else:
-            high = middle
-    return low < len(sorted_items) and sorted_items[low] == item
+def _key_of(score: np.float32, place: int) -> int:
+    """One integer that is lower for a better score, and among equals for an earlier place."""
+    bits = np.int64(np.float32(np.float32(0) - score).view(np.int32))  # which also makes -0 and 0 alike
+    return (bits ^ (bits >> 31 & 0x7FFFFFFF)) << 32 | place
 
 
 @kernel
-def _sink(scores: np.ndarray, places: np.ndarray, size: int, score: float, place: int) -> None:
-    """Replaces the root of a heap that keeps its worst entry on top."""
-    node = 0
-    while 2 * node + 1 < size:
-        child = 2 * node + 1
-        other = child + 1
-        if other < size and (scores[other], -places[other]) < (scores[child], -places[child]):
-            child = other
-        if (score, -place) <= (scores[child], -places[child]):
+def _score_of(key: int) -> np.float32:
+    return np.float32(0) - np.int32(key >> 32 ^ (key >> 63 & 0x7FFFFFFF)).view(np.float32)
+
+
+@kernel
+def _keep_lowest(keys: np.ndarray, k: int) -> int:
+    """Moves the k lowest keys to the front, and returns a bound between them and the rest."""
+    low, high = NO_KEY, -NO_KEY
+    for place in range(len(keys)):
+        low, high = min(low, keys[place]), max(high, keys[place])
+    while low < high:  # counting vectorises, so bisection beats a heap or a partial sort
+        middle, count = (low & high) + ((low ^ high) >> 1), 0
+        for place in range(len(keys)):
+            count += keys[place] <= middle
+        low, high = (middle + 1, high) if count < k else (low, middle)
+        if count == k:
             break
-        scores[node], places[node] = scores[child], places[child]
-        node = child
-    scores[node], places[node] = score, place
+    size = 0
+    for place in range(len(keys)):
+        keys[np.uint64(size)] = key = keys[place]
+        size += key <= high
+    return high
 
 
 @kernel
 def _select(
-    start: int,
-    stop: int,
+    first: int,
     items: np.ndarray,
     scores: np.ndarray,
     precedence: np.ndarray,
-    by_popularity: np.ndarray,
     offsets: np.ndarray,
     barred: np.ndarray,
-    best_items: np.ndarray,
-    best_scores: np.ndarray,
-) -> None:
-    k = best_items.shape[1]
-    for query in range(start, stop):
-        row, names = scores[query], items[query % len(items)]
+    best: np.ndarray,
+) -> np.ndarray:
+    """Fills `best` with the keys of the queries from `first`. Contenders gather, and are thinned when room runs out."""
+    k, is_barred = best.shape[1], np.zeros(len(precedence) + 1, np.bool_)
+    keys, columns = np.empty(2 * k + BLOCK, np.int64), np.empty(BLOCK, np.uint32)
+    for query in range(first, first + len(best)):
         own = barred[offsets[query] : offsets[query + 1]]
-        heap, places = best_scores[query], best_items[query]
-        for block in range(0, len(row), 64):
-            piece, worst, contenders = row[block : block + 64], heap[0], 0
-            for column in range(len(piece)):  # vectorises, and most blocks end here
-                contenders += piece[column] >= worst
-            if contenders == 0:
+        for item in own:
+            is_barred[item] = True
+        row, names, size, least = scores[query], items[query % len(items)], 0, LOWEST_SCORE
+        for block in range(0, len(row), BLOCK):
+            piece, found = row[block : block + BLOCK], 0
+            for column in range(len(piece)):  # vectorises, and most blocks of a long row end here
+                found += piece[column] >= least
+            if not found:
                 continue
-            for column in range(block, block + len(piece)):
-                score, item = row[column], names[column]
-                if score >= heap[0] and item != NO_ITEM and precedence[item] != NO_ITEM:
-                    place = precedence[item]
-                    if (score > heap[0] or place < places[0]) and not _is_among(item, own):
-                        _sink(heap, places, k, score, place)
-        for size in range(k - 1, -1, -1):
-            score, place = heap[0], places[0]
-            _sink(heap, places, size, heap[size], places[size])
-            heap[size], places[size] = score, NO_ITEM if place == NO_ITEM else by_popularity[place]
+            found = 0
+            for column in range(len(piece)):  # without a branch, which could not be predicted
+                columns[np.uint64(found)] = block + column
+                found += piece[column] >= least
+            for column in columns[:found]:
+                item = names[column]
+                if item >= 0 and precedence[item] != NO_ITEM and not is_barred[item]:
+                    keys[np.uint64(size)] = _key_of(row[column], precedence[item])
+                    size += 1
+            if size > 2 * k:
+                size, least = k, _score_of(_keep_lowest(keys[:size], k))
+        if size > k:
+            _keep_lowest(keys[:size], k)
+        for place in range(min(size, k)):
+            best[query - first, place] = keys[place]
+        for item in own:
+            is_barred[item] = False
+    return best
+
+
+@kernel
+def _unpack(keys: np.ndarray, by_popularity: np.ndarray, items: np.ndarray, scores: np.ndarray) -> None:
+    for query in range(len(keys)):
+        for place, key in enumerate(keys[query]):
+            if key != NO_KEY:
+                items[query, place], scores[query, place] = by_popularity[key & 0xFFFFFFFF], _score_of(key)
 
 
 @kernel
 def _fill(
-    popular: np.ndarray, offsets: np.ndarray, barred: np.ndarray, items: np.ndarray, scores: np.ndarray, floor: float
+    popular: np.ndarray,
+    n_items: int,
+    offsets: np.ndarray,
+    barred: np.ndarray,
+    items: np.ndarray,
+    scores: np.ndarray,
+    floor: float,
 ) -> None:
-    k = items.shape[1]
-    listed_for = np.full(popular.max() + 1 if len(popular) else 0, -1, np.int32)
+    k, closed_to = items.shape[1], np.full(n_items + 1, -1, np.int32)  # the spare last place takes unknown items
     for query in range(len(items)):
-        own = barred[offsets[query] : offsets[query + 1]]
+        if items[query, k - 1] != NO_ITEM:
+            continue
+        for item in barred[offsets[query] : offsets[query + 1]]:
+            closed_to[item] = query
         size, lowest = 0, floor
-        while size < k and items[query, size] != NO_ITEM:
-            listed_for[items[query, size]] = query
+        while items[query, size] != NO_ITEM:
+            closed_to[items[query, size]] = query
             lowest = min(lowest, scores[query, size])
             size += 1
         for item in popular:
             if size == k:
                 break
-            if listed_for[item] != query and not _is_among(item, own):
+            if closed_to[item] != query:
                 items[query, size], scores[query, size] = item, lowest
                 size += 1

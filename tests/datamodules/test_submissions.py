@@ -2,36 +2,50 @@ import errno
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.csv
 import pytest
 
 from datamodules.errors import UsageError
-from datamodules.submissions import read_recommendations, read_truth, write_recommendations
+from datamodules.submissions import read_recommendations, read_truth
+from datamodules.top_lists import TopLists
 
 
 def lists(queries, items):
-    rows = [(query, rank, item, 1 / (rank + 2)) for query in queries for rank, item in enumerate(items, 1)]
-    return pd.DataFrame(rows, columns=["sequence_id", "rank", "item_id", "score"])
+    places = np.tile(np.arange(len(items)), (len(queries), 1))
+    return TopLists(pa.array(queries), pa.array(items), places, 1 / (places + 3))
+
+
+@pytest.mark.parametrize("threads", ["1", "3"])
+def test_many_short_lists_are_written_in_order(tmp_path, monkeypatch, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", threads)
+    monkeypatch.setattr("datamodules.top_lists.CELLS_PER_PIECE", 8)
+    top = lists([f"q{query}" for query in range(99)], ["a", "b", "c", "never, ever"])
+    top.items[np.arange(4) >= np.arange(99)[:, None] % 4] = -1
+    top.write(tmp_path / "out.csv")
+    rows = [(f"q{query}", rank + 1, "abc"[rank], 1 / (rank + 3)) for query in range(99) for rank in range(query % 4)]
+    assert list(top.frame().itertuples(index=False, name=None)) == rows
+    assert (tmp_path / "out.csv").read_text().splitlines()[1:] == [",".join(map(str, row)) for row in rows]
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
 def test_the_long_form_comes_back_as_it_was(tmp_path, name):
-    frame = lists(["NA", "007"], ["1.10", 'a,"b"', "東京", "12345678901234567890"])
-    write_recommendations(frame, tmp_path / name, "long")
-    pd.testing.assert_frame_equal(read_recommendations(tmp_path / name), frame, check_exact=True)
+    top = lists(["NA", "007"], ["1.10", 'a,"b"', "東京", "12345678901234567890"])
+    top.write(tmp_path / name)
+    pd.testing.assert_frame_equal(read_recommendations(tmp_path / name), top.frame(), check_exact=True)
 
 
 def test_the_contests_forms(tmp_path, capsys):
-    frame = lists(["1_1", "2_1"], [str(item) for item in range(60)])
-    write_recommendations(frame, None, "booking")
+    top = lists(["1_1", "2_1"], [str(item) for item in range(60)])
+    top.write(None, "booking")
     assert capsys.readouterr().out == "utrip_id,city_id_1,city_id_2,city_id_3,city_id_4\n1_1,0,1,2,3\n2_1,0,1,2,3\n"
     for form, width in (("booking", 4), ("kdd", 50)):
-        write_recommendations(frame, tmp_path / "out", form)
-        expected = frame[frame["rank"] <= width].assign(score=np.nan).reset_index(drop=True)
+        top.write(tmp_path / "out", form)
+        expected = top.frame().query(f"rank <= {width}").assign(score=np.nan).reset_index(drop=True)
         pd.testing.assert_frame_equal(read_recommendations(tmp_path / "out"), expected)
     assert (tmp_path / "out").read_text().startswith("1_1,0,1,2,")
     with pytest.raises(UsageError, match="--k 50"):
-        write_recommendations(frame[frame["rank"] <= 10], None, "kdd")
+        lists(["1_1"], list("abcdefghij")).write(None, "kdd")
 
 
 def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
@@ -41,7 +55,7 @@ def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
     (tmp_path / "out.csv").write_text("old")
     monkeypatch.setattr(pyarrow.csv, "write_csv", fail)
     with pytest.raises(UsageError, match="No space left"):
-        write_recommendations(lists(["a"], ["b"]), tmp_path / "out.csv", "long")
+        lists(["a"], ["b"]).write(tmp_path / "out.csv")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 

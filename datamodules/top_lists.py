@@ -1,0 +1,108 @@
+"""Recommendations with their raw ids, and the files that are written from them."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from datamodules.errors import UsageError, unknown
+from datamodules.kernels import in_threads, streamed
+from datamodules.text import about
+
+Format = Literal["long", "booking", "kdd"]
+LONG = ["sequence_id", "rank", "item_id", "score"]
+WIDTHS = {"booking": 4, "kdd": 50}
+CELLS_PER_PIECE = 2**16
+
+
+class TopLists(NamedTuple):
+    """A row a query, best first. Ids are looked up a piece at a time, so a file never stands in memory whole."""
+
+    query_ids: pa.Array
+    item_ids: pa.Array
+    items: np.ndarray
+    """Places in `item_ids`. A short row ends in negative ones."""
+    scores: np.ndarray
+
+    def frame(self) -> pd.DataFrame:
+        return self._table("long").to_pandas()
+
+    def write(self, out: str | Path | None, format: Format = "long") -> None:
+        """As CSV, or as Parquet if `out` ends so. None is standard output."""
+        if format not in ("long", *WIDTHS):
+            raise unknown("format", format, ["long", *WIDTHS])
+        if (width := WIDTHS.get(format)) and (self.items.shape[1] < width or (self.items[:, width - 1] < 0).any()):
+            raise UsageError(f"--format {format} needs {width} items for every query. Pass --k {width}.")
+        if out is None:
+            sys.stdout.flush()
+            for piece in self._csv(format):  # UTF-8 whatever the locale; a notebook takes only text
+                sys.stdout.buffer.write(piece) if hasattr(sys.stdout, "buffer") else sys.stdout.write(
+                    str(piece, "utf-8")
+                )
+            sys.stdout.flush()
+            return
+        with about(out), _in_place_of(Path(out)) as path, path.open("wb") as file:
+            if Path(out).suffix.lower() == ".parquet":
+                pyarrow.parquet.write_table(self._table(format), file)
+            else:
+                file.writelines(self._csv(format))
+
+    @property
+    def _rows_per_piece(self) -> int:
+        return max(1, CELLS_PER_PIECE // self.items.shape[1])
+
+    def _piece(self, start: int, stop: int, format: Format) -> pa.RecordBatch:
+        query_ids, items = self.query_ids[start:stop], self.items[start:stop]
+        if format != "long":
+            ranked = {f"city_id_{rank + 1}": self.item_ids.take(items[:, rank]) for rank in range(WIDTHS[format])}
+            return pa.record_batch({"utrip_id": query_ids, **ranked})
+        listed = items >= 0
+        rows, ranks = (np.broadcast_to(axis, items.shape)[listed] for axis in np.indices(items.shape, sparse=True))
+        columns = [query_ids.take(rows), ranks + 1, self.item_ids.take(items[listed]), self.scores[start:stop][listed]]
+        return pa.record_batch(columns, LONG)
+
+    def _table(self, format: Format) -> pa.Table:
+        size = self._rows_per_piece
+        return pa.Table.from_batches(in_threads(lambda a, b: self._piece(a, b, format), len(self.items), size, size))
+
+    def _csv(self, format: Format) -> Iterator[bytes | pa.Buffer]:
+        # Arrow quotes all text or none, and the contests' scripts expect none.
+        odd_queries, odd_items = (
+            np.asarray(pc.match_substring_regex(ids, r'[",\r\n]')) for ids in (self.query_ids, self.item_ids)
+        )
+        quoted = odd_queries.any() or (odd_items.any() and np.append(odd_items, False)[self.items].any())
+        options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
+
+        def lines(start: int, stop: int) -> pa.Buffer:
+            sink = pa.BufferOutputStream()
+            pyarrow.csv.write_csv(self._piece(start, stop, format), sink, options)
+            return sink.getvalue()
+
+        if format != "kdd":
+            yield (",".join(self._piece(0, 0, format).column_names) + "\n").encode()
+        yield from streamed(lines, len(self.items), self._rows_per_piece, self._rows_per_piece)
+
+
+@contextmanager
+def _in_place_of(out: Path) -> Iterator[Path]:
+    """A path that takes the place of `out` once it is written whole."""
+    if out.exists() and not out.is_file():  # a device or a pipe cannot be replaced
+        yield out
+        return
+    out = out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(out)
+    finally:
+        partial.unlink(missing_ok=True)
