@@ -16,6 +16,7 @@ from datamodules.options import Column, Options
 
 Arrays = Mapping[str, np.ndarray]
 Rows = np.ndarray | slice
+DTYPES = {"I32": np.int32, "I64": np.int64, "F32": np.float32, "F64": np.float64}
 
 
 class Schema(Options):
@@ -58,11 +59,24 @@ def section(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
 def save_arrays(arrays: Arrays, path: Path, metadata: dict[str, str] | None = None) -> None:
     path.touch()
     usual = path.stat().st_mode  # safetensors leaves a file that only its owner can read
+    path.unlink()  # it writes by renaming, and ext4 flushes a file that replaces another
     try:
         save_file({name: np.asarray(values, order="C") for name, values in arrays.items()}, path, metadata)
     except SafetensorError as error:
         raise OSError(f"Cannot write {path}: {error}") from None
     path.chmod(usual)
+
+
+def map_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The arrays of a file, paged in as they are used. safetensors checks the file, but could only copy from it."""
+    with safe_open(path, "numpy") as file:
+        forms = {name: file.get_slice(name) for name in file.offset_keys()}
+        arrays, content = {}, np.asarray(np.memmap(path, mode="c"))
+        start = 8 + int(content[:8].view("<u8")[0])  # the header follows its length, and the arrays have no gaps
+        for name, form in forms.items():
+            arrays[name] = np.ndarray(form.get_shape(), DTYPES[form.get_dtype()], content, start)
+            start += arrays[name].nbytes
+    return arrays
 
 
 def fingerprint(arrays: Arrays, *texts: str) -> str:

@@ -28,6 +28,7 @@ from datamodules.vocabulary import Vocabulary, keys_of
 TRAIN, TEST, QUERIES = "underexpose_train_click", "underexpose_test_click", "underexpose_test_qtime"
 ITEM_FILE, USER_FILE = "underexpose_item_feat.csv", "underexpose_user_feat.csv"
 MOST_PHASES = 62
+USERS_PER_PIECE = 1024
 CLICK_COLUMNS, QUERY_COLUMNS = ("user", "item", "time"), ("user", "time")
 USER_COLUMNS = ("user", "age", "gender", "city")
 NUMERIC, HEADER_NAMES = ("time", "age", "city"), ("user", "user_id")
@@ -44,24 +45,23 @@ def read_kdd(folder: Path, vocabulary: Vocabulary | None = None) -> Log:
     files = {kind: _phase_files(folder, kind) for kind in (TRAIN, TEST, QUERIES)}
     item_file, user_file = (next(iter(_find(folder, name)), None) for name in (ITEM_FILE, USER_FILE))
     clicks = _read_phases([*files[TRAIN].items(), *files[TEST].items()], CLICK_COLUMNS)
-    asked = _read_phases(list(files[QUERIES].items()), QUERY_COLUMNS)
-    if clicks.empty:
+    asked = _read_phases(list(files[QUERIES].items()), QUERY_COLUMNS).to_pandas()
+    if not len(clicks):
         raise UsageError(f"{folder} holds no clicks. Expected files such as {TRAIN}-0.csv with lines user,item,time.")
     if (repeated := asked["user"][asked["user"].duplicated()]).size:
         raise UsageError(f"User {repeated.iloc[0]} has two queries in the {QUERIES} files. Keep one query a user.")
 
     described, vectors = _read_vectors(item_file) if item_file else (np.array([], object), {})
-    item_rows, clicked = pd.factorize(clicks["item"])
+    (user_rows, clickers), (item_rows, clicked) = in_threads(lambda a, _: _coded(clicks[a]), 2, grain=1, most=1)
     if vocabulary is None:
         vocabulary = Vocabulary.of(np.concatenate([clicked, described]))
-    user_rows, user_ids = pd.factorize(pd.concat([clicks["user"], asked["user"]]))
-    users = Vocabulary.of(user_ids)
-    owners, askers = np.split(users.encode(user_ids)[user_rows], [len(clicks)])
-    rows, phases = _merge(owners, item_rows, clicks["time"].to_numpy(), clicks["phase"].to_numpy())
+    users = Vocabulary.of(np.concatenate([clickers, asked["user"]]))
+    owners, askers, times = users.encode(clickers)[user_rows], users.encode(asked["user"]), clicks["time"].to_numpy()
+    rows, phases = _merge(owners, item_rows, times, clicks["phase"].to_numpy())
 
     keys = keys_of(users.ids)
     traits = {USER: keys, PHASE: np.full(len(users), NO_PHASE), QUERY_TIME: np.zeros(len(users), np.int64)}
-    traits[PHASE][askers], traits[QUERY_TIME][askers] = asked["phase"], asked["time"]
+    traits[PHASE][askers], traits[QUERY_TIME][askers] = asked["phase"], _nanoseconds(asked["time"].to_numpy())
     # A query's phase is no known column: under the time split it would tell which items the future phase keeps.
     schema = Schema(
         n_items=len(vocabulary), clock="date", layout="kdd", columns={TIME: Column(kind="time", known=True)}
@@ -69,7 +69,7 @@ def read_kdd(folder: Path, vocabulary: Vocabulary | None = None) -> Log:
     events = Events(
         schema,
         items=vocabulary.encode(clicked)[item_rows[rows]],
-        times=clicks["time"].to_numpy()[rows],
+        times=_nanoseconds(times[rows]),
         offsets=offsets_of(np.bincount(owners[rows], minlength=len(users))),
         keys=keys,
         columns={PHASES: phases},
@@ -113,18 +113,15 @@ def _read_table(path: Path, names: tuple[str, ...]) -> pd.DataFrame:
         )
 
 
-def _read_phases(files: list[tuple[int, Path]], names: tuple[str, ...]) -> pd.DataFrame:
-    """The files as one table, with each line's phase, and times as integers that lose no digit."""
+def _read_phases(files: list[tuple[int, Path]], names: tuple[str, ...]) -> pa.Table:
+    """The files as one table, with each line's phase."""
     if late := [path for phase, path in files if phase > MOST_PHASES]:
         raise UsageError(f"{late[0]} needs a phase from 0 to {MOST_PHASES}.")
-    schema = pa.schema({name: pa.float64() if name == "time" else pa.large_string() for name in names})
+    schema = pa.schema({name: pa.float64() if name == "time" else pa.string() for name in names})
     groups = in_threads(lambda a, b: [_read_lines(path, schema) for _, path in files[a:b]], len(files), grain=1)
     tables = [table for group in groups for table in group]
-    joined = pa.concat_tables([schema.empty_table(), *tables])
-    times = np.rint(joined["time"].to_numpy() * 2.0**53).astype(np.int64) * NANOSECONDS_PER_STEP
-    phases = np.repeat(np.array([phase for phase, _ in files], np.int64), [len(table) for table in tables])
-    ids = {name: pd.array(joined[name], str) for name in names[:-1]}
-    return pd.DataFrame({**ids, "time": times, "phase": phases}, copy=False)
+    phases = np.repeat(np.array([phase for phase, _ in files], np.int8), [len(table) for table in tables])
+    return pa.concat_tables([schema.empty_table(), *tables]).append_column("phase", pa.array(phases))
 
 
 def _read_lines(path: Path, schema: pa.Schema) -> pa.Table:
@@ -144,25 +141,49 @@ def _read_lines(path: Path, schema: pa.Schema) -> pa.Table:
     return pa.Table.from_pandas(lines, schema, preserve_index=False)
 
 
+def _coded(ids: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
+    """Each line's place among the distinct ids, and those."""
+    coded = ids.dictionary_encode().combine_chunks()
+    return coded.indices.to_numpy(), coded.dictionary.to_numpy(zero_copy_only=False)
+
+
+def _nanoseconds(times: np.ndarray) -> np.ndarray:
+    """Integers that lose no digit."""
+    return np.rint(times * 2.0**53).astype(np.int64) * NANOSECONDS_PER_STEP
+
+
 def _merge(
     users: np.ndarray, items: np.ndarray, times: np.ndarray, phases: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The first line of each distinct click, by user, time and line, and the mask of the phases that hold it."""
-    # Sorting packed integers is several times quicker than a sort by several keys.
-    shift = len(users).bit_length()
-    low_bits, by_time = (1 << shift) - 1, np.argsort(times)
-    order = by_time[np.sort(users[by_time].astype(np.int64) << shift | np.arange(len(users))) & low_bits]
-    moments = np.cumsum(_changes(users[order]) | _changes(times[order]))
-    clicks = moments << shift | items[order]
-    by_click = np.argsort(clicks, kind="stable")  # all but sorted already
-    order, starts = order[by_click], np.flatnonzero(_changes(clicks[by_click]))
-    rows, masks = np.minimum.reduceat(order, starts), np.bitwise_or.reduceat(1 << phases[order], starts)
-    in_time = np.argsort(moments[starts] << shift | rows, kind="stable")
-    return rows[in_time], masks[in_time]
+    by_user, bounds = _stable_order(users), offsets_of(np.bincount(users))
+
+    def merge(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        lines = by_user[bounds[start] : bounds[stop]]
+        lines = lines[np.argsort(_nanoseconds(times[lines]))]
+        lines = lines[_stable_order(users[lines])]
+        moments = np.cumsum(_changes(users[lines]) | _changes(_nanoseconds(times[lines]))) << 32
+        clicks = moments | items[lines]
+        by_click = np.argsort(clicks, kind="stable")  # all but sorted already
+        lines, starts = lines[by_click], np.flatnonzero(_changes(clicks[by_click]))
+        firsts = np.minimum.reduceat(lines, starts)
+        in_time = np.argsort(moments[starts] | firsts, kind="stable")
+        return firsts[in_time], np.bitwise_or.reduceat(np.int64(1) << phases[lines], starts)[in_time]
+
+    rows, masks = zip(*in_threads(merge, len(bounds) - 1, most=USERS_PER_PIECE), strict=True)
+    return np.concatenate(rows), np.concatenate(masks)
+
+
+def _stable_order(codes: np.ndarray) -> np.ndarray:
+    """Sorting distinct packed integers is several times quicker than a stable sort."""
+    packed = np.arange(len(codes))
+    packed |= np.left_shift(codes, 32, dtype=np.int64)
+    packed.sort()
+    return packed.astype(np.uint32)
 
 
 def _changes(values: np.ndarray) -> np.ndarray:
-    return np.append(True, values[1:] != values[:-1])
+    return np.diff(values, prepend=-1) != 0
 
 
 def _read_vectors(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:

@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from functools import cached_property
+from pathlib import Path
 from typing import ClassVar, TypeVar
 
 import numpy as np
 
-from datamodules.events import Events, Queries
+from datamodules.events import Events, Queries, map_arrays
 from datamodules.kernels import in_threads
 from ranking.neighbours import Neighbours
 from zoo.config import ModelConfig
@@ -24,6 +25,11 @@ class NeighbourModel(Model[Config]):
     @cached_property
     def neighbours(self) -> Neighbours:
         return Neighbours(*(getattr(self, name) for name in Neighbours._fields))
+
+    def load(self, folder: Path) -> None:
+        """The table is large, and a query reads little of it."""
+        arrays = map_arrays(folder / "learned.safetensors")
+        vars(self).update({name: arrays[name] for name in self.learned})
 
     def _adopt(self, table: Neighbours) -> None:
         vars(self).update(table._asdict(), neighbours=table)

@@ -35,7 +35,7 @@ class Neighbours(NamedTuple):
     def reach(self, history: Events, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Every neighbour of each history, with its weighted sum. Rows are padded with the item -1."""
         shape = (history.n_sequences, self.widest_reach(history))
-        items, sums = np.full(shape, -1, np.int32), np.full(shape, -np.inf, np.float32)
+        items, sums = np.empty(shape, np.int32), np.empty(shape, np.float32)
         _reach(self, history.offsets, history.items, weights.astype(np.float32), items, sums)
         return items, sums
 
@@ -132,7 +132,7 @@ def _reach(
     for query in range(len(items)):
         own = slice(offsets[query], offsets[query + 1])
         size = _gather(table, history[own], weights[own], totals, items[query])
-        items[query, size] = -1
+        items[query, size:], sums[query, size:] = -1, -np.inf
         for place in range(size):
             item = np.uint32(items[query, place])
             sums[query, place], totals[item] = totals[item], 0
