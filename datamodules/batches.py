@@ -1,6 +1,5 @@
 """Packed rows of encoded events as tensors, with everything hidden that a prediction must not see."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,8 @@ from datamodules.encoder import Encoded, Encoder
 from datamodules.events import Queries, offsets_of
 from datamodules.packing import PADDING, Layout, Rows, Windows
 
-SLOTS_PER_QUERY_BATCH = 4096
+ROW_SLOTS = 32
+"""Rows of queries are a multiple of this wide, at which attention on a CPU is thrice as fast."""
 
 
 class Batch(NamedTuple):
@@ -57,17 +57,26 @@ def make_batch(encoder: Encoder, encoded: Encoded, rows: Rows, predicted: np.nda
     return Batch(torch.from_numpy(tokens), torch.from_numpy(rows.positions), features, torch.from_numpy(slots))
 
 
-def query_batches(encoder: Encoder, queries: Queries) -> Iterator[tuple[np.ndarray, Batch]]:
+class QueryBatches:
     """Batches that predict the coming events, each with the query that each of its predictions belongs to."""
-    encoded, offsets = encoder.encode(queries)
-    coming_slot = int(encoder.options.objective == "masked")
-    lengths = np.minimum(queries.history.lengths, encoder.options.max_length) + coming_slot
-    windows = Windows(offsets[1:] - lengths, lengths)
-    order = np.argsort(lengths, kind="stable")  # like with like keeps the rows short
-    batch_of = offsets_of(lengths[order])[:-1] // SLOTS_PER_QUERY_BATCH
-    for members in np.split(order, np.flatnonzero(np.diff(batch_of)) + 1):
-        layout = Layout.of(lengths[members])
-        ends = layout.places + lengths[members] - 1
+
+    def __init__(self, encoder: Encoder, queries: Queries, slots: int) -> None:
+        self.encoder = encoder
+        self.encoded, offsets = encoder.encode(queries)
+        coming_slot = int(encoder.options.objective == "masked")
+        lengths = np.minimum(queries.history.lengths, encoder.options.max_length) + coming_slot
+        self.windows = Windows(offsets[1:] - lengths, lengths)
+        order = np.argsort(lengths, kind="stable")  # like with like keeps the rows short
+        self.members = np.split(order, np.flatnonzero(np.diff(offsets_of(lengths[order])[:-1] // slots)) + 1)
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, Batch]:
+        members = self.members[index]
+        windows = self.windows.take(members)
+        layout = Layout.of(windows.lengths, ROW_SLOTS)
+        ends = layout.places + windows.lengths - 1
         predicted = np.zeros((layout.n_rows, layout.width), dtype=bool)
         predicted.flat[ends] = True
-        yield members[np.argsort(ends)], make_batch(encoder, encoded, layout.fill(windows.take(members)), predicted)
+        return members[np.argsort(ends)], make_batch(self.encoder, self.encoded, layout.fill(windows), predicted)

@@ -45,8 +45,9 @@ class Layout(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, lengths: np.ndarray) -> Self:
-        width = int(lengths.max())
+    def of(cls, lengths: np.ndarray, multiple: int = 1) -> Self:
+        """Rows are as wide as the longest window, rounded up to a multiple."""
+        width = -(-int(lengths.max()) // multiple) * multiple
         places = _best_fit(lengths, np.argsort(-lengths, kind="stable"), width)
         return cls(places, int(places.max()) // width + 1, width)
 

@@ -1,4 +1,4 @@
-"""RePlay's SASRec, tuned for a CPU. Runs in RePlay's own environment: python replay_sasrec.py LINES GOAL.
+"""RePlay's SASRec, tuned for a CPU or a GPU. Runs in RePlay's own environment: python replay_sasrec.py LINES GOAL.
 
 Trains on all but each line's last item until NDCG@10 on that item reaches GOAL, and prints its timings as JSON.
 Only the training steps count towards `training_seconds`.
@@ -16,13 +16,14 @@ from replay.nn.sequential import SasRec
 from replay.nn.transform import TargetAwareAdaptiveTrimTransform
 
 LENGTH, WIDTH, BATCH, MOST_EPOCHS = 50, 64, 256, 60
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 codes: dict[str, int] = {}
 lines = [line.split()[1:] for line in Path(sys.argv[1]).read_text().splitlines()]
 sequences = sorted(([codes.setdefault(item, len(codes)) for item in line] for line in lines), key=len)
 padding = len(codes)
-padded = torch.tensor([([padding] * (LENGTH + 2) + items)[-LENGTH - 2 :] for items in sequences])
-lengths = torch.tensor([len(items) for items in sequences])
+padded = torch.tensor([([padding] * (LENGTH + 2) + items)[-LENGTH - 2 :] for items in sequences], device=DEVICE)
+lengths = torch.tensor([len(items) for items in sequences], device=DEVICE)
 
 item = TensorFeatureInfo(
     "item_id",
@@ -35,7 +36,7 @@ item = TensorFeatureInfo(
     feature_sources=[TensorFeatureSource(FeatureSource.INTERACTIONS, "item_id")],
 )
 torch.manual_seed(0)
-model = SasRec.from_params(TensorSchema([item]), WIDTH, 2, 2, max_sequence_length=LENGTH, dropout=0.5)
+model = SasRec.from_params(TensorSchema([item]), WIDTH, 2, 2, max_sequence_length=LENGTH, dropout=0.5).to(DEVICE)
 optimiser = torch.optim.Adam(model.parameters(), lr=4e-3, betas=(0.9, 0.98), fused=True)
 trim = TargetAwareAdaptiveTrimTransform(["item_id", "labels"], "padding_mask", "target_padding_mask")
 
@@ -47,10 +48,10 @@ def trimmed(inputs: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tenso
 
 def train_epoch() -> None:
     model.train()
-    batches = torch.argsort(lengths + torch.rand(len(lengths))).split(BATCH)  # users of similar length together
+    batches = torch.argsort(lengths + torch.rand(len(lengths), device=DEVICE)).split(BATCH)  # like lengths together
     for index in torch.randperm(len(batches)):
         batch = trimmed(padded[batches[index], :-2], padded[batches[index], 1:-1])
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             output = model(
                 {"item_id": batch["item_id"]},
                 batch["padding_mask"],
@@ -60,6 +61,7 @@ def train_epoch() -> None:
         optimiser.zero_grad()
         output["loss"].backward()
         optimiser.step()
+    output["loss"].item()  # a GPU must finish before the clock is read
 
 
 @torch.no_grad()
@@ -73,7 +75,7 @@ def top_ten() -> torch.Tensor:
         seen = [(row, code) for row, items in enumerate(sequences[start : start + BATCH]) for code in items[:-1]]
         logits[tuple(torch.tensor(seen).T)] = -torch.inf
         lists.append(logits.topk(10).indices)
-    return torch.cat(lists)
+    return torch.cat(lists).cpu()
 
 
 result = {"training_seconds": 0.0, "ndcg@10": 0.0, "epochs": 0}
@@ -81,7 +83,7 @@ while result["ndcg@10"] < float(sys.argv[2]) and result["epochs"] < MOST_EPOCHS:
     started = time.perf_counter()
     train_epoch()
     trained = time.perf_counter()
-    hits = top_ten() == padded[:, -1:]
+    hits = top_ten() == padded[:, -1:].cpu()
     result["top_ten_seconds"] = time.perf_counter() - trained
     result["ndcg@10"] = float((hits / torch.log2(torch.arange(2.0, 12.0))).sum() / len(hits))
     result["training_seconds"] += trained - started

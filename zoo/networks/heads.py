@@ -7,6 +7,7 @@ from datamodules.batches import Batch
 from datamodules.encoder import Shape
 from datamodules.sequences import Step
 from zoo.networks.embeddings import ItemVectors, RowTable
+from zoo.networks.layers import linear
 from zoo.networks.losses import LEFT_OUT, Observer, softmax_loss, top_columns
 
 LOOKAHEAD = 3
@@ -86,7 +87,7 @@ class SoftmaxHead(nn.Module):
 
     def probabilities(self, sessions: Tensor, table: Tensor, barred: Cells | None = None) -> Tensor:
         biases = self.biases.weight[: self.shape.n_classes, 0] if self.biases else None
-        logits = nn.functional.linear(sessions, table, biases)
+        logits = linear(sessions, table, biases)
         if barred:
             logits[barred] = LEFT_OUT
         return torch.softmax(logits, dim=1, out=logits)
@@ -138,10 +139,13 @@ class MultiStageHead(nn.Module):
         return sessions[:, : -2 * width], sessions[:, -2 * width :].unflatten(1, (2, width))
 
     def _rerank(self, further: Tensor, tokens: Tensor) -> Tensor:
-        """Sessions x heads x shortlist. Each distinct item is embedded once."""
-        distinct, inverse = tokens.unique(return_inverse=True)
+        """Sessions x heads x shortlist."""
         with torch.autocast(further.device.type, enabled=False):
-            vectors = nn.functional.embedding(inverse, self.items(distinct))
+            if tokens.is_cpu:  # each distinct item is embedded once; a GPU would stop to count them
+                distinct, inverse = tokens.unique(return_inverse=True)
+                vectors = nn.functional.embedding(inverse, self.items(distinct))
+            else:
+                vectors = self.items(tokens)
             return (further.float() @ vectors.mT).softmax(dim=2)
 
 

@@ -3,6 +3,30 @@
 import torch
 from torch import Tensor, nn
 
+WIDE_VECTORS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+FEWEST_PRODUCTS = 2**22
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch gives fp32 products to MKL, which leaves AMD's AVX-512 idle. oneDNN is thrice as fast, but has no grad."""
+    if weight.is_mkldnn or (_suits_onednn(weight) and inputs.numel() * len(weight) >= FEWEST_PRODUCTS):
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return nn.functional.linear(inputs, weight, bias)
+
+
+def packed(weight: Tensor, rows: int) -> Tensor:
+    """The weight as `linear` reads it fastest, for many products with about so many rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows) if _suits_onednn(weight) else weight
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    return WIDE_VECTORS and weight.is_cpu and not torch.is_grad_enabled() and compute_type(weight) == torch.float32
+
+
+class Linear(nn.Linear):
+    def forward(self, values: Tensor) -> Tensor:
+        return linear(values, self.weight, self.bias)
+
 
 class Dropout(nn.Dropout):
     """torch draws a float for each element, on one core. Four draws fit in one random integer: seven times as quick."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.networks.layers import compute_type
+from zoo.networks.layers import compute_type, linear
 
 CELLS_ON_CPU, CELLS_ON_GPU = 2**22, 2**27
 FEWEST_ROWS = 128
@@ -55,20 +55,21 @@ class _SoftmaxLoss(torch.autograd.Function):
         with torch.autocast(device, enabled=False):
             sessions, vectors, target_logits = sessions.to(dtype), vectors.to(dtype), target_logits.to(dtype)
             biases = None if biases is None else biases.to(dtype)
+            left_out, zero = (vectors.new_full((), value) for value in (LEFT_OUT, 0))  # a GPU would wait for a number
             for start in range(0, len(sessions), size):
                 rows = slice(start, start + size)
                 # Indexing, because `scatter_` copies a whole bf16 tensor on a CPU.
                 own = torch.arange(len(columns[rows]), device=columns.device), columns[rows]
-                logits = torch.nn.functional.linear(sessions[rows], vectors, biases)
-                logits[own[0][:, None], barred[rows]] = LEFT_OUT
+                logits = linear(sessions[rows], vectors, biases)
+                logits[own[0][:, None], barred[rows]] = left_out
                 logits[own] = target_logits[rows]
                 probabilities = torch.softmax(logits, dim=1, out=logits)
                 chances[rows] = probabilities[own]
                 if observe:
                     observe(probabilities)
-                probabilities[own] = 0
-                session_grads[rows] = probabilities @ vectors
-                vector_grads += probabilities.T @ sessions[rows]
+                probabilities[own] = zero
+                session_grads[rows] = linear(probabilities, vectors.T)
+                vector_grads += _by_item(probabilities, sessions[rows])
                 if bias_grads is not None:
                     bias_grads += probabilities.sum(dim=0)
         ctx.save_for_backward(session_grads, vector_grads, bias_grads, chances - 1)
@@ -78,6 +79,11 @@ class _SoftmaxLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None, None
+
+
+def _by_item(probabilities: Tensor, sessions: Tensor) -> Tensor:
+    """`probabilities.T @ sessions`, in the order that is quicker for the type."""
+    return linear(sessions.T, probabilities.T).T if sessions.dtype == torch.float32 else probabilities.T @ sessions
 
 
 def top_columns(scores: Tensor, k: int, block: int = 16) -> Tensor:

@@ -1,18 +1,15 @@
 """A sequence network under the model contract."""
 
 import pkgutil
-from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from pytorch_lightning import Trainer
-from pytorch_lightning.utilities import move_data_to_device
 from safetensors.numpy import load_file
 from torch import Tensor
 
-from datamodules.batches import query_batches
 from datamodules.encoder import OPTIONAL, Encoder, Shape
 from datamodules.events import Events, HeldOut, Queries, save_arrays
 from datamodules.sequences import SequenceDataModule
@@ -22,8 +19,7 @@ from zoo.metrics import MOST_CHECKS, ranks_of
 from zoo.networks.base import Network
 from zoo.networks.callbacks import STEADY, Checks
 from zoo.networks.config import NetworkConfig
-from zoo.networks.heads import Cells
-from zoo.networks.losses import CELLS_ON_CPU, CELLS_ON_GPU
+from zoo.networks.scoring import Scorer
 from zoo.topk import Catalogue, Ranking
 
 
@@ -42,7 +38,7 @@ class NetworkModel(Model[NetworkConfig]):
 
     encoder: Encoder
     network: Network
-    _table: Tensor | None = None
+    _finished: Scorer | None = None
 
     def _fit(self, events: Events, context: Context) -> None:
         data = SequenceDataModule(events, self.config, context.seed, context.repeats)
@@ -100,46 +96,14 @@ class NetworkModel(Model[NetworkConfig]):
         self._prepare_to_score()
 
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
-        ranking, classes = Ranking.empty(len(queries), k), self.encoder.classes
-        for rows, probabilities in self._probabilities(queries):
-            history, items = queries.history.take(rows), classes
-            if probabilities.device.type != "cpu":  # only the contenders leave the device
-                depth = min(2 * k + int(history.lengths.max()), len(classes))
-                offered = torch.from_numpy(catalogue.offered[classes]).to(probabilities.device)
-                probabilities, columns = probabilities.masked_fill_(~offered, -1).topk(depth)
-                items = classes[columns.cpu().numpy()]
-            ranking.items[rows], ranking.scores[rows] = catalogue.best(history, items, probabilities.cpu().numpy(), k)
-        return ranking
+        return self._scorer().top_k(queries, k, catalogue)
 
     def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
-        tokens, n_classes = self.encoder.tokens[candidates], self.encoder.shape.n_classes
-        scores = np.empty(candidates.shape, np.float32)
-        for rows, probabilities in self._probabilities(queries):
-            columns = torch.from_numpy(tokens[rows].clip(max=n_classes - 1)).to(probabilities.device, torch.long)
-            scores[rows] = probabilities.gather(1, columns).cpu().numpy()
-        return np.where(tokens < n_classes, scores, 0)
+        return self._scorer().score(queries, candidates)
 
-    @torch.no_grad()
-    def _probabilities(self, queries: Queries) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Some queries at a time, each with a probability for every item. Always fp32: bf16 scores would tie."""
-        head, device = self.network.head, self.network.device
-        table = head.table() if self._table is None else self._table
-        size = max(64, (CELLS_ON_CPU if device.type == "cpu" else CELLS_ON_GPU) // len(table))
-        for rows, batch in query_batches(self.encoder, queries):
-            batch = move_data_to_device(batch, device)
-            sessions = self.network(batch)
-            for start in range(0, len(rows), size):
-                part = slice(start, start + size)
-                piece, seen = batch._replace(slots=batch.slots[part]), self._seen(queries, rows[part])
-                yield rows[part], self.network.probabilities(sessions[part], piece, table, seen)
-
-    def _seen(self, queries: Queries, rows: np.ndarray) -> Cells | None:
-        if self.encoder.shape.repeats:
-            return None
-        history = queries.history.take(rows)
-        cells = np.stack([history.owners, self.encoder.tokens[history.items]])
-        owners, tokens = torch.from_numpy(cells[:, cells[1] < self.encoder.shape.n_classes]).to(self.network.device)
-        return owners, tokens
+    def _scorer(self) -> Scorer:
+        """While the network trains, its item vectors must be worked out anew."""
+        return self._finished or Scorer(self.network, self.encoder)
 
     def _ranks(self, checks: HeldOut, depth: int, trainer: Trainer) -> np.ndarray:
         """The targets' ranks, sorted. Each device ranks its own queries, without padding, and counts are summed."""
@@ -151,9 +115,8 @@ class NetworkModel(Model[NetworkConfig]):
         total = trainer.strategy.reduce(torch.from_numpy(counts).to(self.network.device), reduce_op="sum")
         return np.repeat(np.arange(1.0, depth + 2), total.cpu().numpy())
 
-    @torch.no_grad()
     def _prepare_to_score(self) -> None:
         self.network.eval().to("cuda" if torch.cuda.is_available() else "cpu")
-        self._table = self.network.head.table()
+        self._finished = Scorer(self.network, self.encoder)
         # Skipping a stop would miscount those that remain. An unseen one reads as a rare one.
         self.reads_unseen = any(feature.name == "remaining" for feature in self.encoder.shape.features)

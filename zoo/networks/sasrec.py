@@ -1,6 +1,5 @@
 """SASRec (Kang and McAuley, 2018): causal self-attention, with pre-norm blocks and a tied output."""
 
-import torch
 from torch import Tensor, nn
 
 from datamodules.batches import Batch
@@ -8,7 +7,7 @@ from datamodules.encoder import Shape
 from zoo.networks.base import Network
 from zoo.networks.config import SasRecConfig
 from zoo.networks.embeddings import INITIAL_DEVIATION, FeatureVectors, table
-from zoo.networks.layers import Dropout, attend, compute_type
+from zoo.networks.layers import Dropout, Linear, attend, compute_type
 
 
 class Block(nn.Module):
@@ -16,20 +15,25 @@ class Block(nn.Module):
         super().__init__()
         width, inner = config.width, config.width * config.expansion
         self.heads = config.heads
-        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
-        self.merge = nn.Sequential(nn.Linear(width, width), Dropout(config.dropout))
+        self.project = nn.Sequential(nn.LayerNorm(width), Linear(width, 3 * width))
+        self.merge = nn.Sequential(Linear(width, width), Dropout(config.dropout))
         self.feed_forward = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width), Dropout(config.dropout)
+            nn.LayerNorm(width), Linear(width, inner), nn.GELU(), Linear(inner, width), Dropout(config.dropout)
         )
 
-    def forward(self, states: Tensor, bias: Tensor) -> Tensor:
+    def forward(self, states: Tensor, bias: Tensor, slots: Tensor | None = None) -> Tensor:
+        """The new states: all in their rows, or only those of these flat slots."""
         queries, keys, values = self.project(states).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = attend(queries, keys, values, bias)
-        states = states + self.merge(attended.transpose(1, 2).flatten(2))
+        attended = attend(queries, keys, values, bias).transpose(1, 2).flatten(2)
+        if slots is not None:
+            states, attended = (tensor.flatten(0, 1).index_select(0, slots) for tensor in (states, attended))
+        states = states + self.merge(attended)
         return states + self.feed_forward(states)
 
 
 class SasRec(Network[SasRecConfig]):
+    replayable = True
+
     def __init__(self, config: SasRecConfig, shape: Shape) -> None:
         super().__init__(config, shape)
         self.positions = table(config.max_length, config.width)
@@ -48,6 +52,7 @@ class SasRec(Network[SasRecConfig]):
             states = states + vectors.view(states.shape)
         states = self.entry(states)
         bias = (batch.visible(causal=True)[:, None].to(compute_type(states)) - 1) * 1e9
-        for block in self.blocks:
+        *earlier, last = self.blocks
+        for block in earlier:
             states = block(states, bias)
-        return self.norm(torch.index_select(states.flatten(0, 1), 0, batch.slots))
+        return self.norm(last(states, bias, batch.slots))
