@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from datamodules.events import Events, Fold, HeldOut, Queries
+from datamodules.events import Events, Fold, HeldOut, Queries, spans
 from datamodules.kdd_split import split_clicks
 from datamodules.options import TIME, SplitName
 from datamodules.vocabulary import scramble
@@ -10,6 +10,7 @@ from datamodules.vocabulary import scramble
 TIME_SHARE = 0.1
 LIGHT_SHARE = 0.1
 REPEAT_SHARE = 0.02
+ENOUGH_QUERIES, MOST_QUERIES_EACH = 20_000, 10
 TRIP_LENGTH = "trip_length"
 """The column in which a reader gives a trip's full length, hidden stops included."""
 
@@ -41,6 +42,29 @@ def inner_fold(events: Events, name: SplitName, seed: int = 0) -> Fold:
     if name == "last" and events.schema.layout == "booking":  # the outer split has left no trip finished
         return split_last(events, unfinished_too=True)
     return split(events, name, seed)[0]
+
+
+def teaching_fold(events: Events, name: SplitName, seed: int = 0) -> Fold:
+    """An inner fold whose queries are learned from, so that every sequence gives one, and several if they are few.
+
+    Those come from after the cut in time, or else from the last tenth of a sequence.
+    """
+    name = default_split(events) if name == "none" else name
+    fold = split_last(events) if name == "folds" else inner_fold(events, name, seed)
+    each = min(MOST_QUERIES_EACH, ENOUGH_QUERIES // max(len(fold.held_out), 1))
+    if each < 2 or events.schema.layout != "table":
+        return fold
+    if name == "time":
+        visible, first = fold.visible, np.ones_like(events.lengths)
+        first[np.isin(events.keys, visible.keys)] = visible.lengths
+    else:
+        first = np.maximum(events.lengths - np.clip(events.lengths // 10, 1, each), 1)
+        visible = events.take(slice(None), np.minimum(first, events.lengths))
+    hidden = (events.lengths - first).clip(min=0)
+    counts = np.minimum(hidden, each)
+    sequences = np.repeat(np.arange(events.n_sequences), counts)
+    evenly = (2 * spans(np.zeros_like(counts), counts) + 1) * hidden[sequences] // (2 * counts[sequences])
+    return Fold(visible, hold_out(events, sequences, first[sequences] + evenly))
 
 
 def allows_repeats(events: Events, name: SplitName) -> bool:

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 from datamodules.errors import UsageError
 from datamodules.events import Arrays, Events, Fold, HeldOut, fingerprint, save_arrays
 from datamodules.options import Options, SplitName
-from datamodules.splits import inner_fold
+from datamodules.splits import inner_fold, teaching_fold
 from nextstop import __version__, plugins
 from nextstop.monitor import Listener
 from nextstop.processes import Team, Work
@@ -91,8 +91,8 @@ class FitContext:
         path = self.scratch / "last.ckpt"
         return path if path.exists() else None
 
-    def inner_fold(self, events: Events) -> Fold:
-        fold = inner_fold(events, self.job.rules.split, self.job.rules.seed)
+    def inner_fold(self, events: Events, teaching: bool = False) -> Fold:
+        fold = (teaching_fold if teaching else inner_fold)(events, self.job.rules.split, self.job.rules.seed)
         if not len(fold.held_out) or fold.visible.lengths.max(initial=0) < 2:
             raise UsageError(
                 "Too little data to hold out an inner fold, on which epochs, weights or a ranker are chosen. "

@@ -60,11 +60,16 @@ def sweep(results: Mapping[str, Any]) -> str:
 
 def _findings(metrics: Mapping[str, Any]) -> Iterator[str]:
     facts = metrics["facts"]
-    for label, values in (("Blend weights", facts.get("weights")), ("Candidate recall", facts.get("recall"))):
-        if values:
-            yield f"{label}: " + ", ".join(f"{name} {value:.4f}" for name, value in values.items())
-    if metrics["correlations"]:
-        yield "Correlations: " + ", ".join(f"{a} ~ {b} {value:.2f}" for a, b, value in metrics["correlations"])
-    times = {name: seconds for name, seconds in metrics["seconds"].items() if seconds >= 1 and name.count("/") < 2}
-    if times:
-        yield "Seconds: " + ", ".join(f"{name} {seconds:.0f}" for name, seconds in times.items())
+    if reason := facts.get("fallback_reason"):
+        yield reason
+    yield from _listed("Blend weights", facts.get("weights", {}), ".4f")
+    yield from _listed("Recall of the candidates on an inner fold", facts.get("recall", {}), ".4f")
+    if "weights" in facts:
+        yield from _listed("Correlations", {f"{a} ~ {b}": value for a, b, value in metrics["correlations"]}, ".2f")
+    stages = {name: seconds for name, seconds in metrics["seconds"].items() if name.count("/") < 2}
+    yield from _listed("Seconds", {name: seconds for name, seconds in stages.items() if seconds >= 1}, ".0f")
+
+
+def _listed(label: str, values: Mapping[str, float], style: str) -> Iterator[str]:
+    if values:
+        yield f"{label}: " + ", ".join(f"{name} {value:{style}}" for name, value in values.items())

@@ -20,7 +20,7 @@ from datamodules.tables import Source
 from nextstop import folder as run_folder
 from nextstop.cluster import Cluster, launched_place
 from nextstop.context import FitContext, Job, Rules, better_finished, progress_of
-from nextstop.leaderboard import Leaderboard
+from nextstop.leaderboard import Leaderboard, within_time
 from nextstop.machine import using_threads
 from nextstop.monitor import Monitor
 from nextstop.plugins import load_plugins
@@ -39,6 +39,7 @@ from zoo.store import Store
 CONTEST_METRICS = {"booking": "hr@4", "kdd": "ndcg@50"}
 BASELINES = ("transitions", "last_stop", "popularity")
 VALIDATION_SHARE = 0.6
+SCORING_SHARE = 0.3
 SAVING_SHARE = 0.08
 
 
@@ -156,7 +157,11 @@ def _fit_and_write(
             share = 1 / (len(folds) - index) if len(folds) > 1 else VALIDATION_SHARE
             models.append(context.fit(stage, spec.config, fold.visible, share=0.9 * share))
             simple = {name: context.fit(f"{stage}/{name}", config, fold.visible) for name, config in baselines.items()}
-            scores = board.score_fold(log, fold, models[-1], simple)
+            seconds = SCORING_SHARE * share * (context.deadline - time.time())
+            folds[index] = within_time(fold, [models[-1], *simple.values()], seconds)
+            if len(folds[index].held_out) < len(fold.held_out):
+                context.say(f"The time limit leaves room to score a sample of {len(folds[index].held_out):,} queries.")
+            scores = board.score_fold(log, folds[index], models[-1], simple)
             context.say(f"{stage}: {rules.metric} {scores[str(rules.metric)]:.4f}")
             if tracker:
                 tracker.summarise(scores | {"facts": facts_of(models[-1])})
@@ -164,9 +169,11 @@ def _fit_and_write(
     metrics = board.finish(job.folder) if folds else {}
     final: Model
     if len(models) > 1:
-        final = mean_of(models, events.counts)
+        final = mean_of(models, folds, events.counts)
     elif models:
-        final = better_finished(context.fit("refit", models[0].settled(), events), models[0])
+        final = models[0]
+        if time.time() < context.deadline:
+            final = better_finished(context.fit("refit", final.settled(), events), final)
         if final is models[0]:
             context.say("The time limit left no room for the refit, so the validated model is the one saved.")
     else:
@@ -194,7 +201,7 @@ def _fit_and_write(
         "label": label_of(spec.config, rules.split),
         **rules.as_settings(),
         "facts": facts_of(models[0] if models else final),
-        "seconds": {name: job.store.seconds(key) for key, name in job.used.items()} | {"total": time.time() - started},
+        "seconds": _seconds(job) | {"total": time.time() - started},
     }
     if tracker:
         overall = {f"overall/{name}": value for name, value in metrics.items() if isinstance(value, float)}
@@ -208,6 +215,16 @@ def _fit_and_write(
 def facts_of(model: Model) -> dict[str, Any]:
     parts = {name: facts_of(part) for name, part in model.parts.items()}
     return model.facts | ({"parts": parts} if parts else {})
+
+
+def _seconds(job: Job) -> dict[str, float]:
+    """Of each stage that is a model, and of the steps that it timed itself."""
+    seconds = {}
+    for key, stage in job.used.items():
+        if facts := job.store.facts(key):
+            seconds[stage] = facts.get("seconds", 0.0)
+            seconds |= {f"{stage}/{step}": own for step, own in facts.get("own_seconds", {}).items()}
+    return seconds
 
 
 def _plan(spec: Spec, log: Log, rules: Rules, folds: list[Fold]) -> list[str]:

@@ -1,5 +1,7 @@
 """Held-out scores of a model, its members and the baselines, gathered fold by fold."""
 
+import math
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import combinations
@@ -11,6 +13,7 @@ import pandas as pd
 
 from datamodules.events import Fold, save_arrays
 from datamodules.log import Log
+from datamodules.splits import sample
 from datamodules.vocabulary import positions_in
 from ranking.kdd_metric import fold_scores
 from ranking.mixing import correlation
@@ -20,12 +23,29 @@ from zoo.topk import Ranking
 
 BARE = "on bare lists of items"
 SHOWN_HISTORY = 10
+FEWEST_QUERIES = 2000
 
 
 def members_of(model: Model) -> Iterator[tuple[str, Model]]:
     for name, member in model.members().items():
         yield name, member
         yield from ((f"{name}/{inner}", part) for inner, part in members_of(member))
+
+
+def within_time(fold: Fold, models: list[Model], seconds: float) -> Fold:
+    """The fold with as many of its queries as these models and their members can rank in so many seconds."""
+    if math.isinf(seconds) or len(fold.held_out) <= FEWEST_QUERIES:
+        return fold
+    probe, everyone = sample(fold.held_out, FEWEST_QUERIES // 4), [*models, *dict(members_of(models[0])).values()]
+    if models[0].prefers():
+        everyone.append(models[0])
+    for model in everyone:  # a first call loads kernels and builds indexes
+        model.top_k(probe.queries.take(slice(1)), 1)
+    started = time.time()
+    for model in everyone:
+        model.top_k(probe.queries, DEPTH)
+    affordable = int(len(probe) * seconds / (time.time() - started))
+    return Fold(fold.visible, sample(fold.held_out, max(affordable, FEWEST_QUERIES)))
 
 
 class Leaderboard:
@@ -42,9 +62,11 @@ class Leaderboard:
         rows = {self.name: ("model", model.top_k(queries, DEPTH))}
         if model.prefers() and not model.needs():
             rows[f"{self.name} {BARE}"] = "variant", model.top_k(queries.bare(), depth)
-        for role, others in (("member", members_of(model)), ("baseline", baselines.items())):
-            for name, other in others:
-                rows[name if name not in rows else f"{name} ({role})"] = role, other.top_k(queries, depth)
+        members = dict(members_of(model))
+        for role, others in (("member", members), ("baseline", baselines)):
+            for name, other in others.items():
+                if role == "member" or members.get(name) is not other:
+                    rows[name if name not in rows else f"{name} ({role})"] = role, other.top_k(queries, depth)
         for name, (role, ranking) in rows.items():
             self.add(name, role, ranking)
             self.contest_scores[name] = fold_scores(ranking.items, fold)

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from datamodules.events import Events, Queries, fingerprint
+from datamodules.events import Events, Fold, Queries, fingerprint
 from datamodules.splits import sample
 from ranking.config import BagConfig, BlendConfig
 from ranking.mixing import Calibration, calibrated, calibration_of, learn_weights, look_up, weighted_sum
@@ -112,6 +112,11 @@ def blend_of(
     return blend
 
 
-def mean_of(fold_models: Sequence[Model], counts: np.ndarray) -> Blend:
+def mean_of(fold_models: Sequence[Model], folds: Sequence[Fold], counts: np.ndarray) -> Blend:
     parts = {f"fold-{index + 1}": model for index, model in enumerate(fold_models)}
-    return blend_of(parts, dict.fromkeys(parts, 1.0), {}, counts)
+    calibrations = {}
+    if len({model.facts.get("fallback") for model in fold_models}) > 1:  # unlike models answer, on unlike scales
+        for (name, model), fold in zip(parts.items(), folds, strict=True):
+            checks = sample(fold.held_out, MOST_CHECKS)
+            calibrations[name] = calibration_of(model.top_k(checks.queries, DEPTH), checks.targets)
+    return blend_of(parts, dict.fromkeys(parts, 1.0), calibrations, counts)

@@ -23,22 +23,42 @@ SUFFIXES = {"catboost": "cbm", "lightgbm": "txt"}
 class Committee:
     def __init__(self, config: RankerConfig, columns: list[str], families: dict[str, list[Trees]]) -> None:
         self.config, self.columns, self.families = config, columns, families
+        self.completed = 1.0
+        """The share of the planned trees that there was time for."""
 
     @classmethod
     def train(
-        cls, config: RankerConfig, columns: list[str], examples: Examples, context: Context, deadline: float
+        cls,
+        config: RankerConfig,
+        columns: list[str],
+        examples: Examples,
+        context: Context,
+        share: float,
+        shown: bool = True,
     ) -> Self:
-        boosters = _voting(config)
-        families: dict[str, list[Trees]] = {name: [] for name in boosters}
+        """It takes at most `share` of the time that is left. Its losses are `shown` as the stage's curves."""
+        boosters, deadline = _voting(config), time.time() + share * (context.deadline - time.time())
+        committee = cls(config, columns, {name: [] for name in boosters})
         total, done = config.sampling.samples * sum(booster.trees for booster in boosters.values()), 0
+
+        def watch(name: str, done: int, until: float, trees: int, loss: float | None) -> bool:
+            if shown and loss is not None:
+                context.report(done + trees, {f"{name} loss": loss})
+                context.progress(done + trees, total)
+            if late := time.time() >= until:
+                committee.completed -= (boosters[name].trees - trees) / total
+            return not late
+
         for number in range(config.sampling.samples):
             table = _table(examples.sample(number), columns, config.sampling.rare_weight)
             for name, booster in boosters.items():
                 until = time.time() + (deadline - time.time()) * booster.trees / (total - done)
-                watch = partial(_watch, context, name, done, total, until)
-                families[name].append(LIBRARIES[booster.library].train(booster, table, context.seed + number, watch))
+                own = partial(watch, name, done, until)
+                committee.families[name].append(
+                    LIBRARIES[booster.library].train(booster, table, context.seed + number, own)
+                )
                 done += booster.trees
-        return cls(config, columns, families)
+        return committee
 
     def scores(self, matrix: np.ndarray, real: np.ndarray) -> np.ndarray:
         """A chance-like score of each candidate, from features by column, query and candidate. 0 where not `real`.
@@ -92,13 +112,6 @@ def blend(chances: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray
     """Half the weighted harmonic mean plus half the weighted geometric mean. Both ask that every family agrees."""
     harmonic = 1 / np.average(np.reciprocal(chances), axis=0, weights=weights)
     return (harmonic + np.exp(np.average(np.log(chances), axis=0, weights=weights))) / 2
-
-
-def _watch(context: Context, name: str, done: int, total: int, until: float, trees: int, loss: float | None) -> bool:
-    if loss is not None:
-        context.report(done + trees, {f"{name} loss": loss})
-        context.progress(done + trees, total)
-    return time.time() < until
 
 
 def _voting(config: RankerConfig) -> dict[str, Booster]:

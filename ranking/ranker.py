@@ -1,6 +1,8 @@
 """The two-stage ranker: sources propose candidates, and boosted trees order them."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +10,12 @@ import numpy as np
 from datamodules.events import Events, Queries
 from ranking.adjustment import popularity_factors
 from ranking.candidates import columns_of
+from ranking.checks import rare_curve, source_scores
 from ranking.committee import Committee
 from ranking.features.registry import Feature, find
 from ranking.level import Level
-from ranking.ranker_config import RankerConfig
-from ranking.training import Training
+from ranking.ranker_config import Adjustment, RankerConfig
+from ranking.training import PARTS, Lessons, Training
 from zoo.config import ModelConfig
 from zoo.contract import Context, Model
 from zoo.topk import Catalogue, Ranking
@@ -36,34 +39,56 @@ class Ranker(Model[RankerConfig]):
     committee: Committee
 
     def _fit(self, events: Events, context: Context) -> None:
+        stopwatch = _Stopwatch()
         training = Training(self.config, self._features(), events, context)
-        examples, recall = training.examples()
+        with stopwatch.timing("training rows"):
+            lessons = training.lessons()
+            examples = lessons.joined()
         self.level = training.final_level(events)
         self.parts = dict(self.level.sources)
         learned_from = int(examples.labels.sum())
-        self.facts = {"recall": recall, "training_queries": learned_from, "fallback": None}
+        self.facts = {"recall": lessons.recall, "training_queries": learned_from, "fallback": None}
         columns, indices = training.screen(examples) if learned_from >= FEWEST_QUERIES else ([], {})
         if not columns:
-            self._fall_back(next(iter(self.members())), "has too little to learn from", context)
+            scores = source_scores(training.first, [training.fold.held_out], context.metric)
+            self._fall_back(max(scores, key=scores.__getitem__), "has too little to learn from", context)
             return
 
-        deadline = time.time() + BOOSTERS_TIME * (context.deadline - time.time())
-        self.committee = Committee.train(self.config, columns, examples, context, deadline)
+        with stopwatch.timing("boosters"):
+            share = BOOSTERS_TIME / (PARTS if training.crossed else 1)
+            self.committee = Committee.train(self.config, columns, examples, context, share)
         self.facts |= {
             "columns": columns,
             "screening": indices,
             "importances": self.committee.importances(),
             "median_degrees": training.medians.tolist(),
             "fields": training.fields,
+            "completed": min(lessons.completed, self.committee.completed),
+            "own_seconds": stopwatch,
         }
-        if len(training.checks):
-            curve, sources = training.check_committee(self.committee), training.check_sources()
-            own = curve[0][str(context.metric)]
-            self.facts |= {"rare_curve": curve, "checks": {"ranker": own, "sources": sources}}
-            best = max(sources, key=sources.__getitem__)
-            if self.config.fallback and sources[best] >= own:
-                figures = f"{context.metric} {own:.4f} against {sources[best]:.4f}"
-                self._fall_back(best, f"does not beat its best source on validation ({figures})", context)
+        with stopwatch.timing("checks"):
+            self._check(training, lessons, context)
+
+    def _check(self, training: Training, lessons: Lessons, context: Context) -> None:
+        checks, metric = [], context.metric
+        for number, part in enumerate(training.checks):
+            if len(part) and not training.crossed:
+                checks.append((part, self.committee))
+            elif len(part) and (others := lessons.joined(without=number)).labels.sum() >= FEWEST_QUERIES:
+                share = BOOSTERS_TIME / (PARTS - number)
+                checks.append(
+                    (part, Committee.train(self.config, self.facts["columns"], others, context, share, False))
+                )
+        if not checks:
+            return
+        curve = rare_curve(training.first, checks, training.catalogue, training.medians, metric)
+        own, sources = curve[0][str(metric)], source_scores(training.first, [part for part, _ in checks], metric)
+        self.facts |= {"rare_curve": curve, "checks": {"ranker": own, "sources": sources}}
+        best = max(sources, key=sources.__getitem__)
+        # An adjustment asks for something other than accuracy, which a source alone cannot give.
+        if self.config.fallback and sources[best] >= own and self.config.adjustment == Adjustment():
+            figures = f"{metric} {own:.4f} against {sources[best]:.4f}"
+            self._fall_back(best, f"does not beat its best source on validation ({figures})", context)
 
     def settled(self) -> ModelConfig:
         if self._stand_in:
@@ -72,12 +97,13 @@ class Ranker(Model[RankerConfig]):
             name: source.model_copy(update={"model": self.parts[name].settled()})
             for name, source in self.level.retrieval.sources.items()
         }
-        return self.config.model_copy(update={"sources": sources, "fallback": False})
+        return self.config.model_copy(update={"sources": sources, "fallback": False, "check_share": 0.0})
 
     def needs(self) -> set[str]:
         if self._stand_in:
             return self._stand_in.needs()
-        return super().needs() | (set() if self.config.sampling.bare_share else set(self.facts["fields"]))
+        needs = super().needs()  # if a source needs anything, the boosters have seen no bare query
+        return needs | (set(self.facts["fields"]) if needs or not self.config.sampling.bare_share else set())
 
     def prefers(self) -> set[str]:
         if self._stand_in:
@@ -130,5 +156,14 @@ class Ranker(Model[RankerConfig]):
         return self.parts.get(self.facts["fallback"])
 
     def _fall_back(self, name: str, reason: str, context: Context) -> None:
-        context.say(f"The ranker {reason}, so the source {name!r} answers in its place.")
+        self.facts["fallback_reason"] = f"The ranker {reason}, so the source {name!r} answers in its place."
+        context.say(self.facts["fallback_reason"])
         self.facts["fallback"], self.floor = name, self.parts[name].floor
+
+
+class _Stopwatch(dict[str, float]):
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        started = time.time()
+        yield
+        self[name] = round(time.time() - started, 2)

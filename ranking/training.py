@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,16 +13,14 @@ from datamodules.kdd_split import PHASE, PHASES
 from datamodules.options import TIME
 from datamodules.splits import sample
 from datamodules.vocabulary import scramble
-from ranking.adjustment import BOOSTS, median_degrees, popularity_factors
-from ranking.committee import Committee
+from ranking.adjustment import median_degrees
 from ranking.examples import Examples
 from ranking.features.registry import Feature
-from ranking.level import ASKED, Level
+from ranking.level import ASKED, UNION, Level
 from ranking.ranker_config import RankerConfig
 from ranking.screening import mean_variance_index
 from zoo.config import ModelConfig
 from zoo.contract import Context, Model
-from zoo.metrics import ranks_of
 from zoo.topk import Catalogue
 
 SOURCES_TIME = 0.7
@@ -31,8 +29,23 @@ ROWS_TIME = 0.2
 """Of the time that is left when a level begins to make its rows."""
 NETWORK_COST = 10
 """A network's claim on that time, against a counting model's."""
-MOST_CHECKS = 5000
+FEWEST_CHECKS, MOST_CHECKS = 1000, 5000
+PARTS = 3
+PLANNED = "queries planned"
 MOST_SCREENED_ROWS = 500_000
+
+
+class Lessons(NamedTuple):
+    parts: list[Examples]
+    """The rows of each part of the first level, then of each deeper level."""
+    recall: dict[str, float]
+    """Of each source, at the first level."""
+    completed: float
+    """The share of the first level's queries that there was time for."""
+
+    def joined(self, without: int | None = None) -> Examples:
+        parts = [part for number, part in enumerate(self.parts) if number != without]
+        return parts[0] if len(parts) == 1 else Examples.join(parts)
 
 
 class Training:
@@ -40,7 +53,7 @@ class Training:
 
     def __init__(self, config: RankerConfig, features: Mapping[str, Feature], events: Events, context: Context) -> None:
         self.config, self.features, self.context = config, features, context
-        self.fold = context.inner_fold(events)
+        self.fold = context.inner_fold(events, teaching=True)
         self._sources_deadline = time.time() + SOURCES_TIME * (context.deadline - time.time())
         self._levels_left = config.sampling.levels + 1
 
@@ -52,10 +65,16 @@ class Training:
         held_out = self.fold.held_out
         degrees = self.first.archive.degrees[held_out.targets]
         self.medians = np.array(median_degrees(degrees, self.first.retrieval.phases(held_out.queries)))
-        checked = self._draws(held_out, 3) < min(config.check_share, MOST_CHECKS / len(held_out))
-        self._catalogue = Catalogue.of(self.fold.visible, context.repeats)
-        self.checks = _answerable(held_out.take(np.flatnonzero(checked)), self._catalogue)
-        self._lessons = held_out.take(np.flatnonzero(~checked))
+        self.catalogue = Catalogue.of(self.fold.visible, context.repeats)
+        draws = self._draws(held_out, 3)
+        self.crossed = config.fallback and config.check_share * len(held_out) < FEWEST_CHECKS
+        """A share would be too few to judge by. So each part is checked in turn, by boosters that learn the others."""
+        if self.crossed:
+            self._lessons = checks = [held_out.take(np.flatnonzero(draws * PARTS // 1 == n)) for n in range(PARTS)]
+        else:
+            kept_back = draws < min(config.check_share, MOST_CHECKS / len(held_out))
+            self._lessons, checks = ([held_out.take(np.flatnonzero(mask))] for mask in (~kept_back, kept_back))
+        self.checks = [_answerable(part, self.catalogue) for part in checks]
 
     @property
     def fields(self) -> list[str]:
@@ -67,23 +86,22 @@ class Training:
         self._levels_left = 1
         return self._level(events, self.settled, "final")
 
-    def examples(self) -> tuple[Examples, dict[str, float]]:
-        """The rows of all levels, and each source's recall at the first."""
-        sampling, fold = self.config.sampling, self.fold
-        lessons = sample(self._lessons, sampling.queries, self.context.seed)
-        arrays = self._remembered(self.first, fold, lessons)
-        parts, room = [Examples.of(arrays)], sampling.queries - len(lessons)
+    def lessons(self) -> Lessons:
+        sampling, fold, seed = self.config.sampling, self.fold, self.context.seed
+        sampled = [sample(part, sampling.queries // len(self._lessons), seed) for part in self._lessons]
+        collected = [self._remembered(self.first, fold, part) for part in sampled]
+        tally = sum((Counter(section("tally", arrays)) for arrays in collected), Counter())
+        room = sampling.queries - sum(map(len, sampled))
         for number in range(2, sampling.levels + 1):
             if room <= 0 or time.time() > self._sources_deadline:
                 break
-            fold = self.context.inner_fold(fold.visible)
-            deeper = sample(fold.held_out, room, self.context.seed)
-            level = self._level(fold.visible, self.settled, f"inner {number}")
-            parts.append(Examples.of(self._remembered(level, fold, deeper)))
+            fold = self.context.inner_fold(fold.visible, teaching=True)
+            deeper = sample(fold.held_out, room, seed)
+            collected.append(self._remembered(self._level(fold.visible, self.settled, f"inner {number}"), fold, deeper))
             room -= len(deeper)
-        tally = section("tally", arrays)
-        recall = {name: float(tally[name] / tally[ASKED]) for name in sorted(tally) if name != ASKED}
-        return parts[0] if len(parts) == 1 else Examples.join(parts), recall
+        names = [*self.first.retrieval.proposing, UNION]
+        recall = {name: float(tally[name] / max(tally[ASKED], 1)) for name in names}
+        return Lessons(list(map(Examples.of, collected)), recall, float(tally[ASKED] / max(tally[PLANNED], 1)))
 
     def screen(self, examples: Examples) -> tuple[list[str], dict[str, float]]:
         """The columns to learn from, and the Mean Variance Indices by which they were chosen."""
@@ -97,30 +115,6 @@ class Training:
         indices = {name: mean_variance_index(examples.columns[name][rows], labels[rows]) for name in screened}
         indices = dict(sorted(indices.items(), key=lambda named: -named[1]))
         return sorted([*exempt, *list(indices)[: self.config.screen]]), indices
-
-    def check_sources(self) -> dict[str, float]:
-        """The run's metric on the queries kept back, for each source that can answer alone."""
-        metric, queries = self.context.metric, self.checks.queries
-        return {
-            name: metric.of(self.first.sources[name].top_k(queries, metric.k).items, self.checks.targets)
-            for name, source in self.first.retrieval.sources.items()
-            if source.reads == "history"
-        }
-
-    def check_committee(self, committee: Committee) -> list[dict[str, Any]]:
-        """The metric on the same queries, overall and where the target is rare, for each `rare_boost`."""
-        metric, queries, targets = self.context.metric, self.checks.queries, self.checks.targets
-        rare_targets = self.first.degrees(queries, targets[:, None], self.medians)[1][:, 0]
-        items, scores = self.first.rank(queries, committee, self._catalogue, None)
-        degrees, curve = self.first.degrees(queries, items, self.medians), []
-        for boost in sorted({*BOOSTS, self.config.adjustment.rare_boost}):
-            factors = popularity_factors(*degrees, self.config.adjustment.model_copy(update={"rare_boost": boost}))
-            best = self._catalogue.best(queries.history, items, scores * factors, metric.k)
-            self._catalogue.fill(queries.history, best, 0)
-            gains = metric.gains(ranks_of(best.items, targets))
-            rare = float(gains[rare_targets].sum() / max(rare_targets.sum(), 1))
-            curve.append({"rare_boost": boost, str(metric): float(gains.mean()), f"rare_{metric}": rare})
-        return curve
 
     def _level(
         self, events: Events, configs: Mapping[str, ModelConfig], label: str, checks: HeldOut | None = None
@@ -161,9 +155,10 @@ class Training:
         until = time.time() + ROWS_TIME * (self.context.deadline - time.time())
         parts, tally = [], Counter[str]()
         for group in (replace(bare, queries=bare.queries.bare()), lessons.take(np.flatnonzero(~stripped))):
-            examples, found = level.examples(_answerable(group, catalogue), catalogue, self.medians, random, until)
+            asked = _answerable(group, catalogue)
+            examples, found = level.examples(asked, catalogue, self.medians, random, until)
             parts.append(examples)
-            tally.update(found)
+            tally.update(found + Counter({PLANNED: len(asked)}))
         return Examples.join(parts).arrays() | prefixed("tally", {name: np.array(n) for name, n in tally.items()})
 
     def _draws(self, held_out: HeldOut, salt: int) -> np.ndarray:

@@ -41,8 +41,8 @@ class Context(Protocol):
     def deadline(self) -> float:
         """The `time.time()` by which this fit should be done; infinite without a time limit."""
 
-    def inner_fold(self, events: Events) -> Fold:
-        """The events split once more, in the manner of the run's split."""
+    def inner_fold(self, events: Events, teaching: bool = False) -> Fold:
+        """The events split once more, in the manner of the run's split. For `teaching`, more is held out."""
 
     def fit(
         self,

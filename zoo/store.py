@@ -43,8 +43,8 @@ class Store:
             shutil.rmtree(self.folder / key, ignore_errors=True)
             return None
 
-    def seconds(self, key: str) -> float:
-        return _record(self.folder / key).get("facts", {}).get("seconds", 0.0)
+    def facts(self, key: str) -> dict[str, Any]:
+        return _record(self.folder / key).get("facts", {})
 
     @contextmanager
     def writing(self, key: str) -> Iterator[Path]:

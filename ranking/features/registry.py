@@ -16,7 +16,7 @@ from ranking.archive import Archive
 from ranking.candidates import Candidates
 from zoo.contract import Model
 
-BUILT_IN = ("similarity", "co_occurrence", "popularity", "history", "contest")
+BUILT_IN = ("similarity", "co_occurrence", "popularity", "history", "side_columns", "contest")
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,13 +5,13 @@ import pytest
 
 from datamodules.events import Events
 from datamodules.reading import read_log
-from datamodules.splits import allows_repeats, default_split, finished, inner_fold, sample, split
+from datamodules.splits import allows_repeats, default_split, finished, inner_fold, sample, split, teaching_fold
 from tests.support import clicks
 
 
-def numbered(seed):
+def numbered(seed, longest=12):
     """A random log with tied times, in which each event is an item of its own."""
-    events = read_log(clicks(80, seed=seed)).events
+    events = read_log(clicks(80, seed=seed, longest=longest)).events
     events = events.take(slice(None), np.random.default_rng(seed).integers(1, events.lengths + 1))
     schema = events.schema.model_copy(update={"n_items": len(events)})
     return replace(events, schema=schema, items=np.arange(len(events), dtype=np.int32), times=events.times // 10**13)
@@ -28,6 +28,22 @@ def test_a_target_is_never_visible_and_its_history_is_all_that_precedes_it(name,
         np.testing.assert_array_equal(history.lengths, events.positions[targets])
         np.testing.assert_array_equal(history.items[history.offsets[1:] - 1], targets - 1)
         assert len(set(history.keys)) == len(targets)
+
+
+@pytest.mark.parametrize("name", ["time", "last", "folds"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_long_sequences_teach_several_queries_each_and_none_is_visible(name, seed):
+    events = numbered(seed, longest=150)
+    fold = teaching_fold(events, name, seed)
+    history, targets = fold.held_out.queries.history, fold.held_out.targets
+    assert len(set(targets)) == len(targets) > 2 * len(set(history.keys))
+    assert len(fold.visible) > 0.85 * len(events)
+    np.testing.assert_array_equal(history.items[history.offsets[1:] - 1], targets - 1)
+    later = events.items[
+        [row for target in targets for row in range(target, events.offsets[events.owners[target] + 1])]
+    ]
+    assert not np.isin(later, fold.visible.items).any()
+    assert name != "time" or fold.visible.times.max() < events.times[targets].min()
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -114,6 +114,11 @@ def test_the_time_limit_is_kept():
     assert len(run.recommend(["i1"])) == 10
 
 
+def test_a_sample_is_scored_where_the_time_limit_leaves_no_room_for_all():
+    run = nextstop.fit("transitions", clicks(2500), split="last", time_limit=1e-6, quiet=True)
+    assert run.metrics["queries"] == len(run.held_out()[0]) == 2000
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

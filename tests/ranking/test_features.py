@@ -8,6 +8,7 @@ import pytest
 from datamodules.events import Events, Queries
 from datamodules.kdd import read_kdd
 from datamodules.kdd_split import split_clicks
+from datamodules.options import Column
 from datamodules.splits import hold_out_last
 from ranking.archive import Archive
 from ranking.candidates import Candidates
@@ -148,3 +149,23 @@ def test_features_drop_out_where_the_log_lacks_times_or_content():
         ["co_occurrence", "timing", "phase_popularity", "content"], events, hold_out_last(events)[1].queries
     )
     assert {name.partition(".")[0] for name in names} == {"co_occurrence"} and "co_occurrence.gap" not in names
+
+
+def test_side_columns_match_their_formulas():
+    random, bare = np.random.default_rng(0), Events.from_lists(np.random.default_rng(1).integers(9, size=(30, 5)), 10)
+    sides = {"shop": random.integers(3, size=150) * 10**12, "price": random.random(150).astype(np.float32)}
+    sides["price"][::7] = np.nan
+    kinds = {"shop": Column(kind="categorical", known=True), "price": Column(kind="numeric")}
+    events = replace(bare, schema=bare.schema.model_copy(update={"columns": kinds}), columns=sides)
+    queries = hold_out_last(events)[1].queries
+    found = columns_of(["side_columns"], events, queries)
+    for query, item in np.ndindex(30, 9):
+        own, last = events.items == item, 5 * query + 3
+        expected = {
+            "shop_last": (sides["shop"][own] == sides["shop"][last]).mean(),
+            "shop_coming": (sides["shop"][own] == sides["shop"][last + 1]).mean(),
+            "price_last": np.nanmean(sides["price"][own]) - sides["price"][last],
+        }
+        values = {name.partition(".")[2]: column[query, item] for name, column in found.items()}
+        assert values == pytest.approx(expected, abs=1e-6, nan_ok=True)
+    assert not columns_of(["side_columns"], events, queries.bare())

@@ -10,7 +10,9 @@ from datamodules.events import Events, Queries
 from datamodules.kdd import read_kdd
 from datamodules.kdd_split import split_clicks
 from datamodules.splits import split_by_time, split_last
+from nextstop.context import progress_of
 from nextstop.specs import load_spec, with_overrides
+from ranking.blend import mean_of
 from ranking.features.registry import FEATURES, feature
 from ranking.ranker_config import RankerConfig
 from tests.generated import ring_events, write_kdd_folder
@@ -89,6 +91,25 @@ def test_a_ranker_that_loses_to_a_source_gives_way_to_it(tmp_path):
     assert fit(tmp_path, {"fallback": True, "check_share": 0.3}).facts["fallback"] is None
 
 
+def test_on_a_small_log_every_query_is_learned_from_and_checked_by_boosters_that_never_saw_it(tmp_path):
+    noise = replace(FOLD.visible, items=np.random.default_rng(0).integers(200, size=len(FOLD.visible), dtype=np.int32))
+    rote = {
+        "boosters.trees.leaf_rows": 1,
+        "boosters.trees.leaves": 64,
+        "boosters.trees.depth": 12,
+        "sources.cf.candidates": 200,
+    }
+    crossed, plain = (fit(tmp_path, rote | {"fallback": fallback}, noise).facts for fallback in (True, False))
+    assert crossed["training_queries"] > 1.05 * plain["training_queries"]
+    assert crossed["checks"]["ranker"] < 0.05  # chance is 0.023
+
+
+def test_fold_models_of_which_some_gave_way_are_mixed_on_one_scale(tmp_path):
+    blind = {"features": {"sources": False, "co_occurrence": False}, "fallback": True}
+    models = [fit(tmp_path, blind), fit(tmp_path)]
+    assert mean_of(models, [FOLD, FOLD], FOLD.visible.counts).probabilistic
+
+
 def test_a_tiny_log_is_answered_by_a_source(tmp_path):
     events = Events.from_lists([[0, 1, 2, 3], [1, 2, 3, 4]], 5)
     model = fit(tmp_path, events=events)
@@ -102,6 +123,7 @@ def test_boosting_stops_at_the_deadline(library, tmp_path):
     started = time.time()
     model = replace(context_in(tmp_path), deadline=started + 0.5).fit("ranker", config, FOLD.visible)
     assert time.time() - started < 60 and ndcg(model) > 0.2
+    assert progress_of(model) < 0.1
 
 
 def test_a_feature_is_one_function(tmp_path):

@@ -151,3 +151,11 @@ def test_dropout_drops_its_share_and_keeps_the_mean(rate):
     values = Dropout(rate)(torch.ones(1001, 333))
     assert (values == 0).float().mean() == pytest.approx(rate, abs=0.005)
     assert values.mean() == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+def test_the_quick_product_is_the_plain_one(rows):
+    inputs, weight, bias = torch.randn(rows, 64), torch.randn(1001, 64), torch.randn(1001)
+    with torch.no_grad():
+        for form in (weight, weight.T.contiguous().T, packed(weight, 100)):
+            torch.testing.assert_close(linear(inputs, form, bias), inputs @ weight.T + bias, atol=1e-4, rtol=1e-4)

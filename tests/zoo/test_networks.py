@@ -16,6 +16,7 @@ from datamodules.splits import split_last
 from nextstop.specs import load_spec
 from tests.support import clicks, context_in, shrunk
 from zoo.metrics import Metric
+from zoo.networks import scoring
 from zoo.networks.model import build_network
 
 NETWORKS = ["sasrec", "xlnet_smf", "mlp_smf", "gru_ms_smf"]
@@ -62,6 +63,20 @@ def test_later_events_and_other_windows_do_not_alter_a_causal_output(name):
     earlier = (events >= TRIPS.offsets[5]) & (events < TRIPS.offsets[5] + 2)
     torch.testing.assert_close(outputs(earlier), outputs(True))
     assert not torch.allclose(outputs(False), outputs(True))
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_many_queries_on_threads_are_ranked_as_each_alone(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setitem(scoring.SLOTS, "cpu", 400)
+    monkeypatch.setitem(scoring.CELLS, "cpu", 2000)
+    fold = split_last(EVENTS)
+    model = context_in(tmp_path).fit(name, config_of(name, "train.epochs=1"), fold.visible)
+    together = model.top_k(fold.held_out.queries, 5)
+    for row in range(0, len(fold.held_out), 17):
+        alone = model.top_k(fold.held_out.queries.take(slice(row, row + 1)), 5)
+        np.testing.assert_allclose(alone.scores[0], together.scores[row], rtol=1e-4)
+    assert torch.get_num_threads() == 2
 
 
 def test_an_item_that_is_only_a_target_leaves_no_trace(tmp_path):

@@ -19,6 +19,7 @@ features:
   timing: true
   taste: true
   repeats: true
+  side_columns: true
 sampling: {negatives: 40, queries: 60000}
 boosters:
   catboost: {library: catboost, objective: softmax, trees: 500, learning_rate: 0.08}
