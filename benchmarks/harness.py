@@ -26,9 +26,12 @@ class Timing(NamedTuple):
     peak_gb: float
     output: str = ""
 
+    @property
+    def duration(self) -> str:
+        return f"{self.seconds * 1e3:.3g} ms" if self.seconds < 0.1 else f"{self.seconds:.3g} s"
+
     def __str__(self) -> str:
-        seconds = f"{self.seconds * 1e3:.3g} ms" if self.seconds < 0.1 else f"{self.seconds:.3g} s"
-        return f"{seconds}, {self.peak_gb:.2f} GB"
+        return f"{self.duration}, {self.peak_gb:.2f} GB"
 
 
 def peer_python(name: str, *installs: Sequence[str]) -> Path:

@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,16 @@ import psutil
 from harness import NEXTSTOP
 
 REQUESTS, CLIENTS = 1000, 32
+
+
+@contextmanager
+def serving(run: str | Path) -> Iterator[tuple[int, psutil.Process]]:
+    """A server's port and process, once it is ready."""
+    with subprocess.Popen([*NEXTSTOP, "serve", "--run", run, "--port", "0"], stderr=subprocess.PIPE) as process:
+        try:
+            yield int(process.stderr.readline().split(b";")[0].rpartition(b":")[2]), psutil.Process(process.pid)
+        finally:
+            process.terminate()
 
 
 def ask(port: int, histories: Iterator[list[str]]) -> Iterator[tuple[list[str], float]]:
@@ -50,10 +60,6 @@ def measure(port: int, server: psutil.Process, histories: list[list[str]], secon
 
 if __name__ == "__main__":
     lines = random.Random(0).sample(Path(sys.argv[2]).read_text().splitlines(), REQUESTS)
-    with subprocess.Popen([*NEXTSTOP, "serve", "--run", sys.argv[1], "--port", "0"], stderr=subprocess.PIPE) as process:
-        try:
-            port = int(process.stderr.readline().split(b";")[0].rpartition(b":")[2])
-            load = float(sys.argv[3]) if len(sys.argv) > 3 else 60
-            measure(port, psutil.Process(process.pid), [line.split()[1:] for line in lines], load)
-        finally:
-            process.terminate()
+    load = float(sys.argv[3]) if len(sys.argv) > 3 else 60
+    with serving(sys.argv[1]) as (port, server):
+        measure(port, server, [line.split()[1:] for line in lines], load)

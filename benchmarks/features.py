@@ -1,0 +1,169 @@
+"""Every feature's time and peak memory on synthetic logs, beside a floor, as Markdown; and the limits that must hold.
+
+    python benchmarks/features.py [--only start features specs] [--jobs ...] [--logs ...] [--models ...] [--scale 1]
+
+All of it takes about a quarter of an hour on two cores. The exit status is 1 if a limit is broken.
+"""
+
+import argparse
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from harness import NEXTSTOP, ROOT, Timing, timed
+from jobs import JOBS, Case, K
+from logs import Shape, write_logs
+from serving import ask, serving
+
+import nextstop
+from nextstop.specs import built_in
+
+LOGS = {
+    "small": Shape(20_000, 2000, 10),
+    "long": Shape(500_000, 20_000, 2000),
+    "wide": Shape(1_200_000, 1_000_000, 30),
+    "short": Shape(1_000_000, 50_000, 2.5),
+}
+WARM_UP = Shape(1500, 100, 10)
+COUNTING = ("popularity", "last_stop", "transitions", "item_cf")
+NETWORK_JOBS = ("fit", "load", "recommend", "evaluate", "serve")
+NEED_RUNS = JOBS.keys() - {"read", "inspect", "fit", "validate", "sweep"}
+SPEC_EVENTS = dict.fromkeys(COUNTING, 3_000_000) | {"node2vec": 1_000_000, "deepwalk": 1_000_000}
+SPEC_EVENTS |= {"debias_retriever": 1_000_000, "booking_contest": 20_000, "debias_ranker": 30_000}
+SPEC_EVENTS |= {"debias_contest": 30_000, "auto": 50_000}
+USUAL_EVENTS, EVENTS_PER_ITEM, MOST_GROWTH = 100_000, 100, 12
+COLUMNS = "Command | Python | Floor | Python over floor"
+
+SCRATCH = tempfile.TemporaryDirectory(prefix="nextstop-")
+broken: list[str] = []
+
+
+@cache
+def folder_of(shape: Shape) -> Path:
+    write_logs(shape, folder := Path(SCRATCH.name, "-".join(map(str, shape))))
+    return folder
+
+
+def prepared(shape: Shape, job: str, model: str) -> Case:
+    """With an empty folder to write in, and the runs and the lists that the job starts from."""
+    case = Case(folder_of(shape), model)
+    shutil.rmtree(case.out, ignore_errors=True)
+    case.out.mkdir()
+    for run in [] if job not in NEED_RUNS else case.pair if job == "blend" else [case.run]:
+        if not run.exists():
+            flags = [] if run.name in COUNTING else ["--split", "none", "--epochs", 1]
+            timed([*NEXTSTOP, "fit", "--model", run.name, "--data", case.log, "--out", run, *flags])
+    if job in NEED_RUNS and not case.lists.exists():
+        nextstop.load(case.run).top_lists(case.queries, K, tell=len).write(case.lists)
+    return case
+
+
+def as_command(job: str, shape: Shape, model: str) -> Timing | None:
+    case = prepared(shape, job, model)
+    if job == "serve":
+        with serving(case.run) as (port, server):
+            seconds = sum(seconds for _, seconds in ask(port, iter(case.histories())))
+            return Timing(seconds, server.memory_info().rss / 2**30)
+    return timed([*NEXTSTOP, *JOBS[job].command(case)]) if JOBS[job].command else None
+
+
+def in_python(job: str, way: str, shape: Shape, model: str) -> Timing:
+    folders = [prepared(each, job, model).folder for each in (WARM_UP, shape)]
+    process = timed([sys.executable, ROOT / "benchmarks/jobs.py", job, way, model, *folders])
+    return Timing(float(process.output), process.peak_gb)
+
+
+def measure(job: str, shape: Shape, model: str) -> tuple[Timing, list[object]]:
+    """The Python call's timing, and the cells of COLUMNS."""
+    way = "network_floor" if model not in COUNTING and JOBS[job].network_floor else "floor"
+    command = as_command(job, shape, model)
+    call, floor = (in_python(job, each, shape, model) for each in ("call", way))
+    beside = f"{getattr(JOBS[job], way).__doc__}: {floor.duration}"
+    return call, [command or "", call, beside, f"{call.seconds / floor.seconds:.1f}"]
+
+
+def verdict(what: str, holds: bool) -> str:
+    broken.extend([] if holds else [what])
+    return "holds" if holds else "BROKEN"
+
+
+def start(arguments: argparse.Namespace) -> Iterator[list[object]]:
+    """Whole processes, each the best of five. The floor is a process that only imports pydantic and YAML."""
+    yield ["Command", "Time", "Floor", "Limit", ""]
+    floor = min(timed([sys.executable, "-c", "import yaml; from pydantic import BaseModel"]) for _ in range(5))
+    slips = "fit --model sasrec widht=8", "fit --model sasrec --split lats", "recommend --run nowhere --history a"
+    for words, limit, status in [("--help", 0.5, 0), ("models", 0.5, 0), *((slip, 1, 2) for slip in slips)]:
+        best = min(timed([*NEXTSTOP, *words.split()], status=status) for _ in range(5))
+        yield [f"`{words}`", best, floor.duration, f"{limit} s", verdict(words, best.seconds < limit)]
+    for model in COUNTING:
+        case = prepared(WARM_UP, "recommend", model)
+        commands = [[*map(str, JOBS[job].command(case))] for job in ("validate", "recommend", "evaluate")]
+        script = f"import cli, sys; assert not any(map(cli.main, {commands})); print('torch' in sys.modules)"
+        process = timed([sys.executable, "-c", script])
+        light = verdict(f"{model} without torch", process.output.endswith("False\n"))
+        yield [f"`fit`, `recommend` and `evaluate` of `{model}`", process, "", "No torch", light]
+
+
+def features(arguments: argparse.Namespace) -> Iterator[list[object]]:
+    """`fit` is one epoch with nothing held out; `validate` is a plain `fit`, with its baselines and its refit. `load`
+    includes one query. `recommend` gives {K} items a query, `sweep` runs {TRIALS} trials, and `serve` answers
+    {REQUESTS} requests in turn, over HTTP or through `run.recommend`."""
+    yield ["Job", "Model", "Log", COLUMNS]
+    for log in arguments.logs:
+        shape = scaled(LOGS[log], arguments.scale)
+        for job in arguments.jobs:
+            for model in ("transitions", "sasrec") if job in NETWORK_JOBS else ("transitions",):
+                if model in arguments.models:
+                    named = "" if job in ("read", "inspect") else f"`{model}`"
+                    yield [job, named, log, *measure(job, shape, model)[1]]
+
+
+def specs(arguments: argparse.Namespace) -> Iterator[list[object]]:
+    """`fit --split none --epochs 1` of each spec; heavier ones get smaller logs. Growth is the Python call's time over
+    that for a tenth of the events and the same items, and may be {MOST_GROWTH} at most. Start-up would flatter it and
+    is left out, but costs that go by the catalogue or the model's size still do."""
+    yield ["Spec", "Events", "Items", COLUMNS, "A tenth", "Growth", ""]
+    for model in arguments.models:
+        events = SPEC_EVENTS.get(model, USUAL_EVENTS)
+        shape = scaled(Shape(events, events // EVENTS_PER_ITEM, 10), arguments.scale)
+        tenth = in_python("fit", "call", shape._replace(events=shape.events // 10), model)
+        call, cells = measure("fit", shape, model)
+        growth = call.seconds / tenth.seconds
+        linear = verdict(f"growth of {model}", growth <= MOST_GROWTH)
+        yield [f"`{model}`", f"{shape.events:,}", f"{shape.items:,}", *cells, tenth, f"{growth:.1f}", linear]
+
+
+def scaled(shape: Shape, scale: float) -> Shape:
+    return shape._replace(events=round(shape.events * scale), items=round(shape.items * scale))
+
+
+def main() -> None:
+    tables = {table.__name__: table for table in (start, features, specs)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for flag, choices in (("--only", tables), ("--jobs", JOBS), ("--logs", LOGS), ("--models", built_in())):
+        parser.add_argument(flag, nargs="+", choices=list(choices), default=list(choices))
+    parser.add_argument("--scale", type=float, default=1, help="times the events and items of every log")
+    arguments, started = parser.parse_args(), time.time()
+    print("A command is a whole process. A Python call is timed without imports, after the same call on a tiny log;")
+    print("its memory is its process's. All logs are synthetic.\n")
+    for name in arguments.logs:
+        shape = scaled(LOGS[name], arguments.scale)
+        print(f"- {name}: {shape}; {shape.queries:,} queries")
+    for name in arguments.only:
+        rows = tables[name](arguments)
+        header = " | ".join(next(rows))
+        print(f"\n## {name.capitalize()}\n\n{' '.join(tables[name].__doc__.format_map(globals()).split())}\n")
+        print(f"| {header} |\n{'|---' * (header.count('|') + 1)}|")
+        for row in rows:
+            print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print(f"\nThis took {(time.time() - started) / 60:.1f} minutes.")
+    sys.exit(f"Broken: {', '.join(broken)}" if broken else 0)
+
+
+if __name__ == "__main__":
+    with SCRATCH:
+        main()

@@ -1,0 +1,212 @@
+"""What `features.py` times: each feature as a command and as a Python call, and the floor that it stands beside.
+
+A call or a floor is a function that makes ready, untimed, and returns the work. As a script, this file times one.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from pyarrow import csv
+
+import nextstop
+
+K, TRIALS, REQUESTS = 100, 3, 200
+WIDTH = 64
+"""Of `sasrec`."""
+Work = Callable[[], object]
+
+
+class Case(NamedTuple):
+    """A folder of `logs.write_logs`, and a model."""
+
+    folder: Path
+    model: str
+
+    log = property(lambda self: self.folder / "log.csv")
+    queries = property(lambda self: self.folder / "queries.csv")
+    truth = property(lambda self: self.folder / "truth.csv")
+    lists = property(lambda self: self.folder / "lists.csv")
+    run = property(lambda self: self.folder / self.model)
+    pair = property(lambda self: [self.run, self.folder / "item_cf"])
+    out = property(lambda self: self.folder / "out")
+
+    def histories(self) -> list[list[str]]:
+        table = csv.read_csv(self.queries).to_pandas().astype(str)
+        return np.resize(table.groupby("user_id")["item_id"].agg(list).to_numpy(), REQUESTS).tolist()
+
+
+def reading(case: Case) -> Work:
+    from datamodules.reading import read_log
+
+    return partial(read_log, case.log)
+
+
+def inspecting(case: Case) -> Work:
+    from datamodules.audit import audit
+
+    return lambda: audit(reading(case)())
+
+
+def scoring_files(case: Case) -> Work:
+    from nextstop.evaluation import evaluate_files
+
+    return partial(evaluate_files, case.lists, case.truth)
+
+
+def asking(case: Case) -> Work:
+    run, histories = nextstop.load(case.run), case.histories()
+    return lambda: [run.recommend(history) for history in histories]
+
+
+def log_read(case: Case) -> Work:
+    """Arrow reads the log"""
+    return partial(csv.read_csv, case.log)
+
+
+def lists_read(case: Case) -> Work:
+    """Arrow reads the lists"""
+    return partial(csv.read_csv, case.lists)
+
+
+def run_read(case: Case) -> Work:
+    """The run's bytes are read"""
+    return lambda: [len(path.read_bytes()) for path in case.run.rglob("*") if path.is_file()]
+
+
+def queries_read(case: Case) -> Work:
+    """Arrow reads the queries and writes the lists"""
+    lists = csv.read_csv(case.lists)
+    return lambda: (csv.read_csv(case.queries), csv.write_csv(lists, case.out / "lists.csv"))
+
+
+def scores_alone(case: Case) -> Work:
+    """The fp32 product of queries and items"""
+    run, queries = nextstop.Run(case.run), len(csv.read_csv(case.truth))
+    left, right = np.ones((queries, WIDTH), "f4"), np.ones((len(run.vocabulary), WIDTH), "f4")
+    blocks = np.array_split(right, len(right) // 1024 + 1)
+    return lambda: [(left @ block.T).size for block in blocks]
+
+
+def top_k_alone(case: Case) -> Work:
+    """The model's `top_k` alone"""
+    from datamodules.events import Events, Queries
+
+    run = nextstop.load(case.run)
+    queries = [
+        Queries(Events.from_lists([run.vocabulary.encode(ids)], len(run.vocabulary))) for ids in case.histories()
+    ]
+    return lambda: [run.model.top_k(query, 10) for query in queries]
+
+
+def plain_fits(case: Case) -> Work:
+    """As many plain fits as the sweep makes"""
+    return lambda: [nextstop.fit(case.model, case.log, split="none") for _ in range(TRIALS + 1)]
+
+
+def products_alone(case: Case) -> Work:
+    """The fit's matrix products alone"""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Stopwatch(TorchDispatchMode):
+        seconds = 0.0
+
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            started = time.perf_counter()
+            result = function(*arguments, **options or {})
+            if any(word in function.name() for word in ("mm", "linear", "dot_product")):
+                self.seconds += time.perf_counter() - started
+            return result
+
+    def work() -> float:
+        with Stopwatch() as watch:
+            JOBS["fit"].call(case)()
+        return watch.seconds
+
+    return work
+
+
+class Job(NamedTuple):
+    command: Callable[[Case], list] | None
+    call: Callable[[Case], Work]
+    floor: Callable[[Case], Work]
+    network_floor: Callable[[Case], Work] | None = None
+
+
+JOBS = {
+    "read": Job(None, reading, log_read),
+    "inspect": Job(lambda c: ["inspect", "--data", c.log], inspecting, log_read),
+    "fit": Job(
+        lambda c: [
+            "fit",
+            "--model",
+            c.model,
+            "--data",
+            c.log,
+            "--epochs",
+            1,
+            "--split",
+            "none",
+            "--out",
+            c.out / "run",
+        ],
+        lambda c: partial(nextstop.fit, c.model, c.log, epochs=1, split="none"),
+        log_read,
+        products_alone,
+    ),
+    "validate": Job(
+        lambda c: ["fit", "--model", c.model, "--data", c.log, "--out", c.out / "run"],
+        lambda c: partial(nextstop.fit, c.model, c.log),
+        log_read,
+    ),
+    "load": Job(
+        lambda c: ["recommend", "--run", c.run, "--history", "1,2,3"],
+        lambda c: lambda: nextstop.load(c.run).recommend(["1", "2", "3"]),
+        run_read,
+    ),
+    "recommend": Job(
+        lambda c: ["recommend", "--run", c.run, "--data", c.queries, "--k", K, "--out", c.out / "lists.csv"],
+        lambda c: partial(nextstop.load(c.run).recommend, c.queries, K),
+        queries_read,
+        scores_alone,
+    ),
+    "evaluate": Job(
+        lambda c: ["evaluate", "--run", c.run, "--data", c.queries],
+        lambda c: partial(nextstop.load(c.run).evaluate, c.queries),
+        queries_read,
+        scores_alone,
+    ),
+    "evaluate-files": Job(
+        lambda c: ["evaluate", "--recommendations", c.lists, "--truth", c.truth], scoring_files, lists_read
+    ),
+    "blend": Job(
+        lambda c: ["blend", "--runs", *c.pair, "--out", c.out / "blend"],
+        lambda c: partial(nextstop.blend, c.pair, c.out / "blend"),
+        run_read,
+    ),
+    "sweep": Job(
+        lambda c: ["sweep", "--model", c.model, "--data", c.log, "--trials", TRIALS, "--out", c.out / "study"],
+        lambda c: partial(nextstop.sweep, c.model, c.log, trials=TRIALS, out=c.out / "study"),
+        plain_fits,
+    ),
+    "report": Job(
+        lambda c: ["report", "--runs", c.run, "--out", c.out / "report.html"],
+        lambda c: partial(nextstop.report, [c.run], c.out / "report.html"),
+        run_read,
+    ),
+    "serve": Job(None, asking, top_k_alone),  # its command is timed from a client
+}
+
+if __name__ == "__main__":
+    job, way, model, *folders = sys.argv[1:]
+    for folder in folders:  # all but the last warm up: they import modules and load kernels
+        work = getattr(JOBS[job], way)(Case(Path(folder), model))
+        started = time.perf_counter()
+        result = work()
+        seconds = result if isinstance(result, float) else time.perf_counter() - started
+        del work, result
+    print(seconds)
