@@ -9,7 +9,7 @@ from nextstop.specs import load_spec
 from tests.support import clicks
 from zoo.networks import losses
 from zoo.networks.gru import Gru
-from zoo.networks.layers import Dropout, attend
+from zoo.networks.layers import Dropout, attend, linear, packed
 from zoo.networks.model import build_network
 from zoo.networks.optimiser import RowAdamW
 
