@@ -14,10 +14,11 @@ from datamodules.errors import UsageError
 from datamodules.options import DataOptions, Options
 from nextstop import __version__, display
 from nextstop.machine import is_out_of_memory, tune_process, using_threads
-from nextstop.settings import Protocol, Resources
+from nextstop.settings import Protocol, Resources, Settings, parse_flags
 
 if TYPE_CHECKING:
     from nextstop.run import Run
+    from nextstop.specs import Spec
 
 Arguments = argparse.Namespace
 
@@ -35,14 +36,12 @@ def models(arguments: Arguments) -> None:
 
 def fit(arguments: Arguments) -> None:
     """Validate a model, refit it on all events and save the run."""
-    from nextstop.specs import load_spec
-
-    spec = load_spec(arguments.model, arguments.overrides)  # a slip here is reported before anything heavy loads
+    spec = _checked_spec(arguments)
 
     from nextstop import fitting, folder
 
     out = arguments.out or folder.free_name(spec.name, arguments.resume, arguments.overwrite)
-    given = _given(arguments, "items", "overrides", "epochs", "resume", "overwrite", DataOptions, Protocol, Resources)
+    given = _given(arguments, "items", "overrides", "epochs", "resume", "overwrite", Settings)
     _show(fitting.fit(arguments.model, arguments.data, out=out, **given))
 
 
@@ -95,14 +94,12 @@ def blend(arguments: Arguments) -> None:
 
 def sweep(arguments: Arguments) -> None:
     """Search a spec's space with Optuna. The same command resumes the study."""
-    from nextstop.specs import load_spec
-
-    load_spec(arguments.model, arguments.overrides)
+    _checked_spec(arguments)
 
     from nextstop import sweeping
 
     names = ("trials", "out", "workers", "storage", "prune", "items", "overrides", "epochs")
-    given = _given(arguments, *names, DataOptions, Protocol, Resources)
+    given = _given(arguments, *names, Settings)
     print(display.sweep(sweeping.sweep(arguments.model, arguments.data, **given)))
     print(f"Saved the winner as {arguments.out / 'best.yaml'}", file=sys.stderr)
 
@@ -137,7 +134,6 @@ def inspect(arguments: Arguments) -> None:
     """Show how a log is understood, and what matters for modelling it."""
     from datamodules.audit import audit
     from datamodules.reading import read_log
-    from nextstop.settings import parse_flags
 
     log = read_log(arguments.data, parse_flags(DataOptions, _given(arguments, DataOptions)), items=arguments.items)
     print(display.table(list(audit(log).items())))
@@ -285,6 +281,15 @@ def _add_training(add: Callable[..., Any]) -> None:
 def _given(arguments: Arguments, *wanted: str | type[Options]) -> dict[str, Any]:
     names = [name for entry in wanted for name in ([entry] if isinstance(entry, str) else entry.model_fields)]
     return {name: getattr(arguments, name) for name in names}
+
+
+def _checked_spec(arguments: Arguments) -> "Spec":
+    """A slip in the spec or the flags is reported before anything heavy loads."""
+    from nextstop.specs import load_spec
+
+    spec = load_spec(arguments.model, arguments.overrides)
+    parse_flags(Settings, spec.run, _given(arguments, Settings))
+    return spec
 
 
 def _show(run: "Run") -> None:

@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from harness import NEXTSTOP, ROOT, Timing, timed
-from jobs import JOBS, Case, K
+from jobs import JOBS, REQUESTS, TRIALS, Case, K
 from logs import Shape, write_logs
 from serving import ask, serving
 
@@ -156,7 +156,8 @@ def main() -> None:
     for name in arguments.only:
         rows = tables[name](arguments)
         header = " | ".join(next(rows))
-        print(f"\n## {name.capitalize()}\n\n{' '.join(tables[name].__doc__.format_map(globals()).split())}\n")
+        method = tables[name].__doc__.format(K=K, TRIALS=TRIALS, REQUESTS=REQUESTS, MOST_GROWTH=MOST_GROWTH)
+        print(f"\n## {name.capitalize()}\n\n{' '.join(method.split())}\n")
         print(f"| {header} |\n{'|---' * (header.count('|') + 1)}|")
         for row in rows:
             print(f"| {' | '.join(map(str, row))} |", flush=True)

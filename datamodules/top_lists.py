@@ -80,7 +80,9 @@ class TopLists(NamedTuple):
             np.asarray(pc.match_substring_regex(ids, r'[",\r\n]')) for ids in (self.query_ids, self.item_ids)
         )
         quoted = odd_queries.any() or (odd_items.any() and np.append(odd_items, False)[self.items].any())
-        options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
+        options = pyarrow.csv.WriteOptions(
+            include_header=False, batch_size=2**13, quoting_style="needed" if quoted else "none"
+        )
 
         def lines(start: int, stop: int) -> pa.Buffer:
             sink = pa.BufferOutputStream()

@@ -16,7 +16,7 @@ from zoo.topk import Catalogue, Ranking
 
 Config = TypeVar("Config", bound=ModelConfig)
 
-CELLS_PER_PIECE = 2**19
+CELLS_PER_PIECE = 2**20
 
 
 class NeighbourModel(Model[Config]):
