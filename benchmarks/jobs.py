@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +79,11 @@ def run_read(case: Case) -> Work:
     return lambda: [len(path.read_bytes()) for path in case.run.rglob("*") if path.is_file()]
 
 
+def held_out_read(case: Case) -> Work:
+    """The held-out lists' bytes are read"""
+    return lambda: [len(path.read_bytes()) for path in case.run.glob("held_out.*")]
+
+
 def queries_read(case: Case) -> Work:
     """Arrow reads the queries and writes the lists"""
     lists = csv.read_csv(case.lists)
@@ -103,9 +109,21 @@ def top_k_alone(case: Case) -> Work:
     return lambda: [run.model.top_k(query, 10) for query in queries]
 
 
-def plain_fits(case: Case) -> Work:
-    """As many plain fits as the sweep makes"""
-    return lambda: [nextstop.fit(case.model, case.log, split="none") for _ in range(TRIALS + 1)]
+def trials_alone(case: Case) -> Work:
+    """Each trial's fit and scoring, in memory"""
+    from datamodules.splits import sample, split
+    from nextstop.specs import load_spec
+    from zoo.contract import build
+    from zoo.metrics import MOST_CHECKS
+
+    (fold,), config = split(reading(case)().events, "time"), load_spec(case.model).config
+
+    def trial() -> None:
+        model = build(config)
+        model.fit(fold.visible, SimpleNamespace(repeats=False))
+        model.top_k(sample(fold.held_out, MOST_CHECKS).queries, 10)
+
+    return lambda: [trial() for _ in range(TRIALS)]
 
 
 def products_alone(case: Case) -> Work:
@@ -191,12 +209,12 @@ JOBS = {
     "sweep": Job(
         lambda c: ["sweep", "--model", c.model, "--data", c.log, "--trials", TRIALS, "--out", c.out / "study"],
         lambda c: partial(nextstop.sweep, c.model, c.log, trials=TRIALS, out=c.out / "study"),
-        plain_fits,
+        trials_alone,
     ),
     "report": Job(
         lambda c: ["report", "--runs", c.run, "--out", c.out / "report.html"],
         lambda c: partial(nextstop.report, [c.run], c.out / "report.html"),
-        run_read,
+        held_out_read,
     ),
     "serve": Job(None, asking, top_k_alone),  # its command is timed from a client
 }

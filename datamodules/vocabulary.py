@@ -42,7 +42,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, ids: Ids) -> Self:
-        distinct = np.asarray(pd.Index(ids).unique(), dtype=object)
+        distinct = pd.unique(np.asarray(ids, dtype=object))
         return cls(distinct[np.argsort(keys_of(distinct), kind="stable")])
 
     def __len__(self) -> int:

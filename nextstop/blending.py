@@ -18,8 +18,8 @@ from nextstop.run import Run, load
 from nextstop.specs import dump_spec, load_spec
 from ranking.blend import blend_of
 from ranking.config import BlendConfig
-from ranking.mixing import Calibration, calibrated, calibration_of, learn_weights, weighted_sum
-from zoo.metrics import DEPTH, Metric
+from ranking.mixing import Calibration, calibrated, calibration_of, learn_weights, only_targets, weighted_sum
+from zoo.metrics import DEPTH, MOST_CHECKS, Metric
 from zoo.store import Store
 from zoo.topk import Catalogue, Ranking
 
@@ -46,11 +46,12 @@ def blend(
         weights=dict(zip(names, weights, strict=True)) if weights else None,
     )
 
+    entries = {name: only_targets(ranking, targets) for name, ranking in lists.items()}
+
     def learn(rows: np.ndarray) -> tuple[dict[str, float], dict[str, Calibration]]:
-        some = {name: ranking.take(rows) for name, ranking in lists.items()}
-        uncalibrated = [name for name, run in members.items() if not run.model.probabilistic]
-        curves = {name: calibration_of(some[name], targets[rows]) for name in uncalibrated}
-        chances = [calibrated(ranking, curves.get(name)) for name, ranking in some.items()]
+        uncalibrated, some = [name for name, run in members.items() if not run.model.probabilistic], rows[:MOST_CHECKS]
+        curves = {name: calibration_of(lists[name].take(some), targets[some]) for name in uncalibrated}
+        chances = [calibrated(ranking.take(rows), curves.get(name)) for name, ranking in entries.items()]
         learned = weights or learn_weights(chances, targets[rows], config.evenness).tolist()
         return dict(zip(names, learned, strict=True)), curves
 

@@ -100,7 +100,7 @@ class Run:
             histories = _named(data)
             queries = queries_from_lists(list(histories.values()), self.vocabulary, self.record.events)
             ids = np.array([str(name) for name in histories], dtype=object)
-        ranking = self.rank(queries, k, self.mask(allowed, excluded))
+        ranking = self.rank(queries, k, self.mask(allowed, excluded, tell))
         known = queries.history.where(queries.history.items != UNKNOWN)
         if skipped := len(queries.history) - len(known):
             tell(f"Skipped {skipped:,} of {len(queries.history):,} history items, which the run does not know.")
@@ -125,14 +125,21 @@ class Run:
             )
         return self.model.top_k(queries, min(int(k), len(self.vocabulary)), allowed)
 
-    def mask(self, allowed: Iterable[Any] | None, excluded: Iterable[Any] | None) -> np.ndarray | None:
+    def mask(
+        self, allowed: Iterable[Any] | None, excluded: Iterable[Any] | None, tell: Callable[[str], None] | None = None
+    ) -> np.ndarray | None:
         """The items that may be recommended, from lists of raw ids."""
         if allowed is None and excluded is None:
             return None
         mask = np.full(len(self.vocabulary) + 1, allowed is None)  # the spare last place takes unknown ids
-        for ids, value in ((allowed, True), (excluded, False)):
+        for name, ids in (("allowed", allowed), ("excluded", excluded)):
             if ids is not None:
-                mask[self.vocabulary.encode([ids] if isinstance(ids, str) else list(map(text_of, ids)))] = value
+                texts = [ids] if isinstance(ids, str) else list(map(text_of, ids))
+                mask[codes := self.vocabulary.encode(texts)] = name == "allowed"
+                if tell and len(lost := np.flatnonzero(codes == UNKNOWN)):
+                    tell(
+                        f"The run does not know {len(lost):,} of {len(texts):,} {name} ids, such as {texts[lost[0]]!r}."
+                    )
         return mask[:-1]
 
     def evaluate(

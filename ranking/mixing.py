@@ -42,14 +42,16 @@ def calibration_of(ranking: Ranking, targets: np.ndarray) -> Calibration:
 
     items, scores = ranking.items[:MOST_CHECKS], ranking.scores[:MOST_CHECKS]
     listed = items != NO_ITEM
-    hits, scores = (items == targets[:MOST_CHECKS, None])[listed], scores[listed].astype(float)
-    edges = np.unique(np.quantile(scores, 1 - np.geomspace(1, min(1, 20 / len(scores)), KNOTS), method="lower"))
-    bins = np.searchsorted(edges, scores, side="right") - 1
-    sizes = np.bincount(bins)
-    fit = isotonic_regression(np.bincount(bins, hits) / sizes, weights=sizes)
-    centres = np.add.reduceat(np.bincount(bins, scores), fit.blocks[:-1]) / fit.weights
-    spread = np.ptp(scores) or 1.0
-    knots = [scores.min() - 1e-3 * spread, *centres, scores.max() + spread]
+    hits, scores = scores[listed & (items == targets[:MOST_CHECKS, None])], np.sort(scores[listed]).astype(float)
+    shares = 1 - np.geomspace(1, min(1, 20 / len(scores)), KNOTS)
+    edges = np.unique(scores[(shares * (len(scores) - 1)).astype(int)])
+    starts = np.searchsorted(scores, edges)
+    sizes = np.diff(starts, append=len(scores))
+    rates = np.bincount(np.searchsorted(edges, hits, side="right") - 1, minlength=len(edges)) / sizes
+    fit = isotonic_regression(rates, weights=sizes)
+    centres = np.add.reduceat(scores, starts[fit.blocks[:-1]]) / fit.weights
+    spread = scores[-1] - scores[0] or 1.0
+    knots = [scores[0] - 1e-3 * spread, *centres, scores[-1] + spread]
     chances = [0.0, *(fit.x[fit.blocks[:-1]] + 1e-7), min(1.0, 2 * fit.x[-1]) + 2e-7]
     return [list(map(float, knots)), list(map(float, chances))]
 
@@ -58,6 +60,12 @@ def calibrated(ranking: Ranking, calibration: Calibration | None) -> Ranking:
     if calibration is None:
         return ranking
     return Ranking(ranking.items, np.interp(ranking.scores, calibration[0], calibration[1]).astype(np.float32))
+
+
+def only_targets(ranking: Ranking, targets: np.ndarray) -> Ranking:
+    """Each list cut to the one entry that `learn_weights` reads: its target's, if it has it."""
+    columns = (ranking.items == targets[:, None]).argmax(axis=1, keepdims=True)
+    return Ranking(*(np.take_along_axis(values, columns, axis=1) for values in ranking))
 
 
 def learn_weights(rankings: Sequence[Ranking], targets: np.ndarray, evenness: float) -> np.ndarray:

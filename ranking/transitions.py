@@ -43,12 +43,13 @@ def _count(
     table: Neighbours,
 ) -> None:
     totals, touched = np.zeros(len(factors), np.float32), np.empty(len(factors) + 1, np.int32)
-    middle = len(by_gap) // 2
+    weights, middle = np.empty_like(totals), len(by_gap) // 2
     for item in range(start, stop):
         size = 0
         for event in index.rows[index.starts[item] : index.starts[item + 1]]:
             near = index.items[event - before[event] : event + after[event] + 1]
             size = add_row(near, by_gap[middle - before[event] :], factors[item], totals, touched, size)
-        found = touched[:size]
-        keep_strongest(found, totals[found], table, item)
-        totals[found] = 0
+        for place in range(size):
+            found = np.uint32(touched[place])
+            weights[place], totals[found] = totals[found], 0
+        keep_strongest(touched[:size], weights[:size], table, item)
