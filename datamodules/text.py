@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import math
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import charset_normalizer
 
 from datamodules.errors import UsageError
 
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 MAX_UNPACKED_BYTES = 16 << 30
 
 
@@ -35,7 +37,10 @@ def read_text(path: str | Path) -> str:
 
 
 def decode(data: bytes) -> str:
-    text = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    # The least sample turns off the library's judgement of prose, by which ids in valid UTF-8 can pass for cp1252.
+    text = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False
+    ).best()
     if text is None:
         raise UsageError("This is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     return str(text)

@@ -217,5 +217,7 @@ def test_an_archive_may_not_unpack_without_end(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_read_text(tmp_path, encoding):
-    (tmp_path / "spec.yaml").write_bytes("name: café à 5 €\n".encode(encoding))
-    assert text.read_text(tmp_path / "spec.yaml") == "name: café à 5 €\n"
+    words = ["café", "São Paulo", "ñ", "€5", "Île", "É", "naïve™", "“x”", "£", "½", "°C", "?charset=cp1252"]
+    for body in (f"{first}\n{second}\n" for first in words for second in words):
+        (tmp_path / "ids").write_bytes(body.encode(encoding))
+        assert text.read_text(tmp_path / "ids") == body
