@@ -4,7 +4,8 @@ import numpy as np
 
 from datamodules.events import Events
 
-NANOSECONDS = 1e9
+BILLIONTHS = 1e9
+"""The readers store both a second and a counter's step as so many units."""
 
 
 def time_scale(events: Events, given: float | None, median_gaps: float) -> float:
@@ -15,7 +16,7 @@ def time_scale(events: Events, given: float | None, median_gaps: float) -> float
     if not events.timed:
         return np.inf
     if given is not None:
-        return given * (NANOSECONDS if events.schema.clock == "date" else 1)
+        return given * BILLIONTHS
     gaps = np.diff(events.times)[events.positions[1:] > 0]
     gaps = gaps[gaps > 0]
     return median_gaps * float(np.median(gaps)) if len(gaps) else np.inf

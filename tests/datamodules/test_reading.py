@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from datamodules.audit import audit
 from datamodules.errors import UsageError
+from datamodules.gaps import time_scale
 from datamodules.histories import queries_from_lists
 from datamodules.log import MAX_SEQUENCE_LENGTH
 from datamodules.options import TIME, USER, Column, DataOptions
@@ -83,6 +84,12 @@ def test_a_gap_takes_its_unit_from_the_columns_name_or_a_flag():
         read_log(frame, DataOptions(session_gap="6h"))
     with pytest.raises(UsageError, match="needs a unit"):
         read_log(frame.assign(time="2024-01-01"), DataOptions(session_gap="6"))
+
+
+@pytest.mark.parametrize("first", [0, 1_700_000_000])
+def test_a_given_time_scale_is_in_the_unit_that_the_times_are_written_in(first):
+    events = read_log(table((1, "a", first), (1, "b", first + 30))).events
+    assert time_scale(events, 30, 1) == time_scale(events, None, 1)
 
 
 def test_a_session_column_beats_a_user_column():

@@ -74,7 +74,8 @@ def test_the_strongest_are_those_of_a_stable_sort(room):
 def test_retrieval_equals_its_formula_and_drops_the_history():
     events = random_events(4, n_items=80)
     events = replace(events, content={"text": random_vectors(2, 80, 4)})
-    model = ItemCF(ItemCFConfig(time_scale=SCALE, rarity_floor=0.2, novelty_floor=0.5, content={"text": 1, "image": 1}))
+    content = {"text": 1, "image": 1}
+    model = ItemCF(ItemCFConfig(time_scale=SCALE / 1e9, rarity_floor=0.2, novelty_floor=0.5, content=content))
     model.fit(events, SimpleNamespace(repeats=False))
     similarity = plain_similarity(events) * (1 + events.content["text"] @ events.content["text"].T) / 2
     debuts = np.array([events.times[events.items == item].min(initial=10**6) for item in range(80)])
