@@ -1,44 +1,71 @@
-"""What is known of the items themselves: `--items`, and plain lists of ids."""
+"""Files about the items themselves: the table of `--items`, and plain lists of ids."""
 
-import math
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from datamodules import content
-from datamodules.cells import holds_lists, is_list, labels, numbers, present, text_of, texts, try_numbers, vectors
+from datamodules.cells import labels, text_of, texts
 from datamodules.errors import UsageError
 from datamodules.events import Arrays
 from datamodules.headers import is_numbered, no_header
+from datamodules.item_columns import content_of
+from datamodules.log import Log
 from datamodules.names import ITEMS, find, fold, listed
 from datamodules.options import DataOptions
-from datamodules.tables import Source, read_table
+from datamodules.tables import NoRows, Source, read_table
 from datamodules.text import about
 from datamodules.vocabulary import UNKNOWN, Vocabulary
 
 ID_NAMES = [*(name for name in ITEMS if name.endswith("id")), "item", "id"]
 """Surer than such names as `city`, which may be an attribute or even an id."""
 TITLE_NAMES = [owner + word for word in ("title", "name") for owner in ("", "item", "product", "city", "poi")]
-MANY_COLUMNS = 8
-BINS = (4, 16, 64)
-"""A measure becomes one attribute at each of these grains, so that nearer values share more."""
-
-_TEXT_NAME = re.compile(r"title|description|text|summary|^(item|product)?name$")
-_COORDINATES = ("^(item|poi|city|venue|geo)?lat$|latitude$", "^(item|poi|city|venue|geo)?(lon|lng|long)$|longitude$")
-_BRACKETS = r"(?s)\[.*\]"
 
 
-@dataclass(frozen=True)
-class Catalogue:
+class _ItemTable(NamedTuple):
     ids: np.ndarray
     content: Arrays
     titles: np.ndarray | None
     notes: list[str]
+
+
+def with_items(log: Log, source: Source) -> Log:
+    """Adds the items' content, and the items that have no events."""
+    table = _read_items(source, log.options, log.vocabulary.ids)
+    vocabulary = Vocabulary.of(np.concatenate([log.vocabulary.ids, table.ids]))
+    codes = vocabulary.encode(log.vocabulary.ids)
+    schema = log.events.schema.model_copy(update={"n_items": len(vocabulary)})
+    content = {
+        name: by_code(rows, ids, vocabulary)
+        for ids, parts in ((log.vocabulary.ids, log.events.content), (table.ids, table.content))
+        for name, rows in parts.items()
+    }
+    if table.titles is not None:
+        log = replace(log, titles=by_code(table.titles, table.ids, vocabulary))
+    events, history = (
+        replace(old, schema=schema, items=codes[old.items], content=content)
+        for old in (log.events, log.queries.history)
+    )
+    queries = replace(log.queries, history=history)
+    return replace(log, events=events, vocabulary=vocabulary, queries=queries, notes=log.notes + table.notes)
+
+
+def read_item_list(path: str | Path) -> list[str]:
+    """The ids in a table's item column, or in a file with one on each line. There may be none."""
+    with about(path):
+        try:
+            table = read_table(path, ID_NAMES)
+        except NoRows:
+            return []
+        if column := find(table.columns, *ID_NAMES):
+            return list(labels(table[column]).texts)
+        if len(table.columns) != 1:
+            raise no_header(
+                table, "Give one id on each line, in quotes if it holds a comma, or name their column item_id."
+            )
+        return list(labels(table.iloc[:, 0]).texts)
 
 
 def by_code(rows: np.ndarray, ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
@@ -49,7 +76,7 @@ def by_code(rows: np.ndarray, ids: np.ndarray, vocabulary: Vocabulary) -> np.nda
     return placed
 
 
-def read_items(source: Source, options: DataOptions, logged: np.ndarray) -> Catalogue:
+def _read_items(source: Source, options: DataOptions, logged: np.ndarray) -> _ItemTable:
     """`logged` holds the log's item ids. They are only compared with the table's, and shape no vector."""
     with about(source if not isinstance(source, pd.DataFrame) else "items"):
         names = [name for name in (options.item, *ID_NAMES, *ITEMS) if name and not name.isdecimal()]
@@ -67,122 +94,17 @@ def read_items(source: Source, options: DataOptions, logged: np.ndarray) -> Cata
         named = found.codes >= 0
         columns = [column[named] for name, column in table.items() if name != key and not _is_row_number(str(name))]
         owners = own.encode(found.texts)[found.codes[named]]
-        parts, used = _content(columns, owners, len(own), options)
+        parts, used = content_of(columns, owners, len(own), options)
         title = find(table.columns, *TITLE_NAMES)
         titles = texts(table[title][named]).groupby(owners).max().to_numpy(object) if title else None
     note = f"--items describes {described:,} of the log's {len(logged):,} items, and {len(own) - described:,} more"
     notes = [f"{note}: {used}." if parts else f"{note}, but no two items have anything in common."]
+    if options.text_model and "text" not in parts:
+        notes.append("--text-model is not used: --items has no column of text, such as a title or a description.")
     if len(own) < len(owners):
         notes.append(f"--items has {len(owners):,} rows for {len(own):,} items. The rows of one item are merged.")
-    return Catalogue(own.ids, parts, titles, notes)
-
-
-def read_item_list(path: str | Path) -> list[str]:
-    """The ids in a table's item column, or in a file with one on each line."""
-    with about(path):
-        if not Path(path).stat().st_size:
-            return []
-        table = read_table(path, ID_NAMES)
-        if column := find(table.columns, *ID_NAMES):
-            return list(labels(table[column]).texts)
-        if len(table.columns) != 1:
-            raise no_header(table, "Give one id on each line, or name their column item_id.")
-        return list(labels(table.iloc[:, 0]).texts)
+    return _ItemTable(own.ids, parts, titles, notes)
 
 
 def _is_row_number(name: str) -> bool:
     return fold(name) in ("", "index", "unnamed0")
-
-
-def _content(columns: list[pd.Series], owners: np.ndarray, size: int, options: DataOptions) -> tuple[Arrays, str]:
-    """Sorts the columns into attributes, text and vectors."""
-    tags: dict[str, pd.Series] = {}
-    prose: dict[str, pd.Series] = {}
-    blocks: dict[str, np.ndarray] = {}
-    measures: dict[str, np.ndarray] = {}
-    for column in columns:
-        name = str(column.name)
-        if holds_lists(column) or present(column).dropna().str.fullmatch(_BRACKETS).mean() == 1:
-            if (block := _as_vectors(column)) is not None:
-                blocks[name] = block
-            else:
-                tags[name] = _words_of_lists(column)
-        elif not fold(name).endswith("id") and try_numbers(column, options.decimal) is not None:
-            measures[name] = numbers(column, options.decimal)
-        elif _is_prose(name, written := texts(column)):
-            prose[name] = written
-        else:
-            tags[name] = written.str.split(r"\s*[|>;,]\s*", regex=True)
-    for names in list(_vector_columns(measures)):
-        blocks[f"{names[0]} to {names[-1]}"] = np.nan_to_num(np.column_stack([measures.pop(name) for name in names]))
-    tags |= _binned(measures)
-    parts = {
-        "attributes": content.from_tags(tags, owners, size) if tags else None,
-        "text": content.from_text(prose, owners, size, options.text_model) if prose else None,
-        "vectors": content.from_vectors(blocks, owners, size) if blocks else None,
-    }
-    sources = {"attributes": tags, "text": prose, "vectors": blocks}
-    filled = {kind: rows for kind, rows in parts.items() if rows is not None and rows.any()}
-    return filled, "; ".join(f"{kind} from {listed(sources[kind], 8)}" for kind in filled)
-
-
-def _is_prose(name: str, written: pd.Series) -> bool:
-    filled = written[written != ""]
-    wordy = filled.str.count(r"\s+").mean() >= 2 and filled.str.contains("[|>]").mean() < 0.5
-    return bool(_TEXT_NAME.search(fold(name)) or (wordy and 2 * filled.nunique() > len(filled)))
-
-
-def _as_vectors(column: pd.Series) -> np.ndarray | None:
-    """Lists of one length are vectors, unless they could be the ids of attributes: distinct whole numbers."""
-    try:
-        block = vectors(column)
-    except UsageError:
-        if re.search(r"vec|emb", fold(column.name)):
-            raise
-        return None
-    rows = np.sort(block[block.any(axis=1)], axis=1)
-    return block if (rows % 1).any() or (rows[:, 1:] == rows[:, :-1]).any() else None
-
-
-def _words_of_lists(column: pd.Series) -> pd.Series:
-    def words(value: object) -> Iterator[str]:
-        if isinstance(value, dict):
-            yield from (f"{key}={word}" for key, inner in value.items() for word in words(inner))
-        elif is_list(value):
-            yield from (word for inner in value for word in words(inner))  # type: ignore[attr-defined]
-        else:
-            yield from re.split(r"[\s'\"]*[][,][\s'\"]*", text_of(value))
-
-    return pd.Series([list(words(value)) for value in column])
-
-
-def _vector_columns(measures: Arrays) -> Iterator[list[str]]:
-    """Numeric columns that are one vector: many that share a name but for its number, or a few with fractions."""
-    fractional = {name for name, values in measures.items() if (np.nan_to_num(values) % 1).any()}
-    numbered = sorted(
-        (found[1], int(found[2]), name) for name in measures if (found := re.fullmatch(r"(.*?)(\d+)", name))
-    )
-    for _, group in groupby(numbered, key=lambda entry: entry[0]):
-        names = [name for *_, name in group]
-        if len(names) >= MANY_COLUMNS or (len(names) > 1 and fractional.issuperset(names)):
-            fractional -= set(names)
-            yield names
-    if len(fractional) >= MANY_COLUMNS:
-        yield sorted(fractional)
-
-
-def _binned(measures: Arrays) -> dict[str, pd.Series]:
-    """Whole numbers may be codes, so they count as they are too. Latitude and longitude make one grid."""
-    place = [name for pattern in _COORDINATES for name in measures if re.search(pattern, fold(name))]
-    groups = [[name] for name in measures if name not in place] + ([place] if place else [])
-    tags = {}
-    for names in groups:
-        values = np.column_stack([measures[name] for name in names])
-        shares = pd.DataFrame(values).rank(pct=True, method="min").to_numpy()
-        whole = len(names) == 1 and not (np.nan_to_num(values) % 1).any()
-        grains = [] if whole and len(np.unique(values)) <= BINS[-1] else BINS
-        cells = [np.ceil(shares * grain) @ 100.0 ** np.arange(len(names)) for grain in grains]
-        rows = np.column_stack([*cells, values] if whole else cells).tolist()
-        words = [[f"{level}:{cell}" for level, cell in enumerate(row) if not math.isnan(cell)] for row in rows]
-        tags[", ".join(names)] = pd.Series(words)
-    return tags

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from datamodules import booking
@@ -12,7 +11,7 @@ from datamodules.assembly import arrange, cut_into_trips, finish, to_events
 from datamodules.errors import UsageError
 from datamodules.events import Queries
 from datamodules.headers import LINES, is_numbered, no_header
-from datamodules.items import by_code, read_items
+from datamodules.items import with_items
 from datamodules.kdd import is_kdd_folder, read_kdd
 from datamodules.log import Log
 from datamodules.names import USERS, USUAL, Roles, find, flagged, listed, time_names
@@ -21,7 +20,7 @@ from datamodules.rows import Rows, read_rows, select
 from datamodules.synthetic import demo_trips
 from datamodules.tables import Source, read_table
 from datamodules.text import about
-from datamodules.vocabulary import UNKNOWN, Vocabulary
+from datamodules.vocabulary import Vocabulary
 
 
 def read_log(
@@ -35,16 +34,17 @@ def read_log(
     """Reads a table, a file of lines, a contest's folder or, for None, the built-in synthetic trips.
 
     `columns` are the side columns to keep. With a fitted run's `vocabulary`, items that it lacks are UNKNOWN, and
-    `options` are defaults: one that names a column which is not there is passed over.
+    `options` are defaults: one that names a column which is not there is passed over. `items` are for a new run.
     """
-    if not isinstance(source, str | Path | pd.DataFrame | None):
-        raise UsageError(f"The data must be a path or a pandas DataFrame, not a {type(source).__name__}.")
+    for name, given in (("data", source), ("items", items)):
+        if not isinstance(given, str | Path | pd.DataFrame | None):
+            raise UsageError(f"The {name} must be a path or a pandas DataFrame, not a {type(given).__name__}.")
     if isinstance(source, str | Path) and is_kdd_folder(Path(source)):
         log = _read_kdd(Path(source), options, columns, vocabulary)
     else:
         with about(source if isinstance(source, str | Path) else _name_of(source)):
             log = _read_rows(source, options, columns, vocabulary)
-    return log if items is None else _with_items(log, items, grow=vocabulary is None)
+    return log if items is None else with_items(log, items)
 
 
 def _read_kdd(folder: Path, options: DataOptions, columns: Mapping[str, Column], vocabulary: Vocabulary | None) -> Log:
@@ -85,27 +85,6 @@ def _read_rows(
     events = booking.with_trip_columns(events) if contest else events
     ids, options = rows.sequences.texts, options if form == LINES else _remembered(options, roles, rows)
     return finish(Log(events, vocabulary, ids, Queries(events), ids, options, _name_of(source), notes, form))
-
-
-def _with_items(log: Log, source: Source, grow: bool) -> Log:
-    """Adds the items' content and, if the vocabulary may grow, the items that have no events."""
-    catalogue = read_items(source, log.options, log.vocabulary.ids)
-    vocabulary = Vocabulary.of(np.concatenate([log.vocabulary.ids, catalogue.ids])) if grow else log.vocabulary
-    codes = np.append(vocabulary.encode(log.vocabulary.ids), np.int32(UNKNOWN))
-    schema = log.events.schema.model_copy(update={"n_items": len(vocabulary)})
-    content = {
-        name: by_code(rows, ids, vocabulary)
-        for ids, parts in ((log.vocabulary.ids, log.events.content), (catalogue.ids, catalogue.content))
-        for name, rows in parts.items()
-    }
-    if catalogue.titles is not None:
-        log = replace(log, titles=by_code(catalogue.titles, catalogue.ids, vocabulary))
-    events, history = (
-        replace(old, schema=schema, items=codes[old.items], content=content)
-        for old in (log.events, log.queries.history)
-    )
-    queries = replace(log.queries, history=history)
-    return replace(log, events=events, vocabulary=vocabulary, queries=queries, notes=log.notes + catalogue.notes)
 
 
 def _name_of(source: Source | None) -> str:

@@ -33,7 +33,7 @@ def read_separated(text: str, wanted: set[str], lines: bool) -> pd.DataFrame:
             return _read_lines(text)
     else:
         spaced = header_row([line.split() for line in head[:HEAD_ROWS]], wanted)
-        if spaced is not None and len(wanted.intersection(map(fold, head[spaced].split()))) > 1:
+        if spaced is not None and _names_several(head[spaced], wanted):
             separator, header = " ", spaced
         elif lines:
             return _read_lines(text)
@@ -46,6 +46,11 @@ def read_separated(text: str, wanted: set[str], lines: bool) -> pd.DataFrame:
     if cells is None:
         cells = _read_uneven(body, separator, skip, max(map(len, rows)) + 1)
     return under_header(cells, None if header is None else rows[0], f"text separated by {separator!r}")
+
+
+def _names_several(line: str, wanted: set[str]) -> bool:
+    """Whether spaces part the names of columns. `Item ID` is one name."""
+    return fold(line) not in wanted and len(wanted.intersection(map(fold, line.split()))) > 1
 
 
 def _separator(lines: list[str]) -> str:

@@ -24,6 +24,10 @@ _FILLED = re.compile(r"\S")
 Source: TypeAlias = str | Path | pd.DataFrame
 
 
+class NoRows(UsageError):
+    """An empty file, or a header alone."""
+
+
 def read_table(source: Source, names: Collection[str] = (), *, lines: bool = False) -> pd.DataFrame:
     """The table below the row that holds most of `names`. If none holds any, the columns are numbered from 1.
 
@@ -32,7 +36,7 @@ def read_table(source: Source, names: Collection[str] = (), *, lines: bool = Fal
     wanted = {fold(name) for name in names} - {""}
     table = _typed(source, "DataFrame") if isinstance(source, pd.DataFrame) else _read(Path(source), wanted, lines)
     if table.empty:
-        raise UsageError("The table has no rows.")
+        raise NoRows("The table has no rows.")
     return table
 
 
@@ -47,7 +51,7 @@ def _read(path: Path, wanted: set[str], lines: bool) -> pd.DataFrame:
     text = decode(data)
     del data
     if not text or text.isspace():
-        raise UsageError("The file is empty.")
+        raise NoRows("The file is empty.")
     if re.match(r"\s*(\[\s*)?\{", text):
         return _read_json(text)
     return read_separated(text, wanted, lines)

@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pandas as pd
@@ -108,9 +109,39 @@ def test_faulty_item_tables(columns, message):
         read_log(LOG, items=pd.DataFrame(columns))
 
 
+def test_items_of_another_type_are_refused():
+    with pytest.raises(UsageError, match="items must be a path or a pandas DataFrame, not a dict"):
+        read_log(LOG, items={"1": [1], "2": [1]})
+
+
+def test_a_sentence_model_without_any_text_is_pointed_out():
+    log = read_log(LOG, DataOptions(text_model="unused"), items=pd.DataFrame({"item": IDS, "brand": "x"}))
+    assert log.notes[-1].startswith("--text-model is not used")
+
+
 @pytest.mark.parametrize(
-    "body", ["007\r\n\r\nNew York \r\n007", "item_id\n007\nNew York\n", "why;Item\nx;007\ny;New York"]
+    "body",
+    [
+        "007\r\n\r\nNew York \r\n007",
+        "item_id\n007\nNew York\n",
+        "Item ID\n007\nNew York\n",
+        "why;Item\nx;007\ny;New York",
+    ],
 )
 def test_lists_of_items(tmp_path, body):
     (tmp_path / "list").write_bytes(body.encode())
     assert read_item_list(tmp_path / "list") == ["007", "New York"]
+
+
+@pytest.mark.parametrize("body", ["", "\n", "item_id\n", "item_id,reason\r\n"])
+def test_a_list_may_be_empty(tmp_path, body):
+    (tmp_path / "list").write_bytes(body.encode())
+    assert read_item_list(tmp_path / "list") == []
+
+
+def test_a_list_from_a_pipe():
+    reader, writer = os.pipe()
+    with os.fdopen(reader):
+        os.write(writer, b"007\nB12\n")
+        os.close(writer)
+        assert read_item_list(f"/dev/fd/{reader}") == ["007", "B12"]
