@@ -54,11 +54,14 @@ def _names_several(line: str, wanted: set[str]) -> bool:
 
 
 def _separator(lines: list[str]) -> str:
+    sample = "\n".join(lines) + "\n"
+    if len(present := set(_SEPARATOR.findall(sample))) == 1:
+        return present.pop()
     import duckdb
 
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"autoinstall_known_extensions": False}) as db:
         path = Path(folder, "head.csv")
-        path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+        path.write_text(sample, encoding="utf-8")
         query = "SELECT Delimiter FROM sniff_csv(?, all_varchar=true, null_padding=true, strict_mode=false)"
         try:
             return str(db.execute(query, [str(path)]).fetchall()[0][0])
