@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from datamodules.errors import UsageError
 from datamodules.options import DataOptions
 
-NO_TIME = "none"
+ROW_ORDER = "none"
+"""The --time that keeps the order of the rows."""
 
 
 def _spellings(plain: str, with_id: str) -> list[str]:
@@ -60,7 +61,7 @@ def need(columns: Iterable[str], name: str, purpose: str) -> str:
 
 def flagged(options: DataOptions) -> list[str]:
     """Every column that a flag names."""
-    times = [options.time, *options.time.split(",")] if options.time not in (None, NO_TIME) and options.time else []
+    times = [options.time, *options.time.split(",")] if options.time and options.time != ROW_ORDER else []
     return [name for name in (options.sequence, options.item, options.user, *times) if name]
 
 
@@ -98,7 +99,7 @@ class Roles:
 
 
 def time_names(columns: Sequence[str], options: DataOptions) -> list[str]:
-    if not options.time or options.time == NO_TIME:
+    if not options.time or options.time == ROW_ORDER:
         return []
     return [options.time] if find(columns, options.time) else options.time.split(",")
 
@@ -114,6 +115,6 @@ def _usual_times(columns: Sequence[str]) -> list[str]:
     if doubtful := [column for column in columns if _TIME_LIKE.search(column)]:
         raise UsageError(
             f"Does {' or '.join(map(repr, doubtful))} order the events? "
-            f"Pass --time {doubtful[0]!r}, say, or --time {NO_TIME} to keep the order of the rows."
+            f"Pass --time {doubtful[0]!r}, say, or --time {ROW_ORDER} to keep the order of the rows."
         )
     return []

@@ -14,9 +14,9 @@ from datamodules.headers import LINES, is_numbered, no_header
 from datamodules.items import with_items
 from datamodules.kdd import is_kdd_folder, read_kdd
 from datamodules.log import Log
-from datamodules.names import USERS, USUAL, Roles, find, flagged, listed, time_names
+from datamodules.names import USERS, USUAL, Roles, find, flagged, fold, listed, time_names
 from datamodules.options import Column, DataOptions
-from datamodules.rows import Rows, read_rows, select
+from datamodules.rows import Rows, read_rows, select, shared_sequences
 from datamodules.synthetic import demo_trips
 from datamodules.tables import Source, read_table
 from datamodules.text import about
@@ -76,6 +76,7 @@ def _read_rows(
         notes.append(
             f"Taking {roles.sequence!r} as the sequence and {roles.item!r} as the item, in the order of {order}."
         )
+    notes += shared_sequences(table, roles)
     rows = read_rows(select(table, options.where), roles, options, columns, notes)
     del table
     gap = options.session_gap if roles.times or vocabulary is None else None
@@ -106,6 +107,8 @@ def _open(source: Source | None, options: DataOptions, lenient: bool) -> pd.Data
     names = flagged(options)
     by_number = bool(names) and all(name.isdecimal() for name in names)
     table = read_table(source, [*USUAL, *([] if by_number else names)], lines=lenient or not by_number)
+    if by_number and not is_numbered(table) and len(USUAL.intersection(map(fold, table.columns))) == 1:
+        return read_table(source)  # a lone usual word, such as the event type `order`, is a value and no header
     if is_numbered(table) and not by_number:
         raise no_header(table, "Name the columns with --sequence, --item and --time, by number if there is no header.")
     return table

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from datamodules.cells import Labels, labels, numbers, place_of, vectors
+from datamodules.cells import Labels, labels, numbers, place_of, texts, vectors
 from datamodules.errors import UsageError
 from datamodules.events import Arrays, pick
-from datamodules.names import Roles, listed, need
+from datamodules.names import USERS, Roles, fold, listed, need
 from datamodules.options import TIME, Column, DataOptions
 from datamodules.times import NO_TIME, Times, is_time_of_day, read_times, times_of_day
+
+SAMPLED_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,22 @@ def select(table: pd.DataFrame, conditions: list[str]) -> pd.DataFrame:
             raise UsageError(f"No row has {name}={' or '.join(values)}. The values are {listed(found.texts, 10)}.")
         table = table[keep]
     return table
+
+
+def shared_sequences(table: pd.DataFrame, roles: Roles) -> list[str]:
+    """A note if sessions seem to be numbered for each user. Two users in one may be a visitor who logged in."""
+    user = roles.user or next((name for name in table.columns if fold(name) in USERS), None)
+    if user in (None, roles.sequence, roles.item):
+        return []
+    head = table.head(SAMPLED_ROWS)
+    users = texts(head[[user]].iloc[:, 0])  # the name may stand twice
+    people = users.groupby(texts(head[roles.sequence]).array).transform("nunique")
+    if (people > 2).mean() <= 0.5:
+        return []
+    return [
+        f"Several values of {user!r} share one {roles.sequence!r}, so their events make one sequence. "
+        "If sessions are numbered for each user, join the two columns into one id."
+    ]
 
 
 def read_rows(

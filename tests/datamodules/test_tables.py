@@ -144,6 +144,11 @@ def test_a_table_without_a_header_is_read_by_column_numbers(frame, tmp_path):
     assert log.events.fingerprint == read_log(frame).events.fingerprint
 
 
+def test_a_usual_word_among_the_values_is_no_header(tmp_path):
+    (tmp_path / "log").write_text("1,7,view\n1,2,order\n3,5,view\n")
+    assert len(read_log(tmp_path / "log", DataOptions(sequence="1", item="2")).events) == 3
+
+
 @pytest.mark.parametrize(
     "body",
     [
