@@ -3,16 +3,13 @@
 import json
 import math
 import os
-import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from datamodules.errors import UsageError
 from datamodules.events import Fold, fingerprint
-from datamodules.kernels import thread_count
 from datamodules.log import Log
 from datamodules.options import DataOptions
 from datamodules.reading import read_log
@@ -23,12 +20,11 @@ from nextstop.fitting import folds_for, prepare, rules_for, run_settings
 from nextstop.leaderboard import Leaderboard
 from nextstop.machine import using_threads
 from nextstop.monitor import Monitor
-from nextstop.processes import child
 from nextstop.record import FORMAT, SWEEP_RESULTS, label_of, read_versioned
 from nextstop.settings import Resources
 from nextstop.specs import Overrides, dump_spec, with_overrides
 from nextstop.tracking import tracking
-from nextstop.trials import STORAGE_VARIABLE, Plan, run_trials
+from nextstop.trials import STORAGE_VARIABLE, Plan, run_trials, run_workers
 from sweeps.space import extremes, space_of
 from sweeps.storage import Storage
 from sweeps.study import Study
@@ -100,10 +96,7 @@ def sweep(
         if workers == 1:
             run_trials(plan, study, inner)
         else:
-            with _handover(plan, inner) as handover:
-                _run_workers(
-                    handover, workers, url, share_gpus=spec.config.uses_networks and (settings.devices or 1) == 1
-                )
+            run_workers(plan, inner, workers, url)
         searched, best = time.time() - searching, study.best()
         configs = {"best": with_overrides(spec.config, best.params), "defaults": spec.config}
         results = _score_outer(configs, context, log, outer) | {
@@ -136,32 +129,6 @@ def _claim(folder: Path) -> str:
         (folder / MARK).write_text(json.dumps({"format": FORMAT, "name": folder.name}))
         return folder.name
     return read_versioned(folder / MARK)["name"]
-
-
-@contextmanager
-def _handover(plan: Plan, inner: Fold) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="nextstop-") as scratch:
-        folder = Path(scratch)
-        (folder / "plan.json").write_text(plan.model_dump_json(), "utf-8")
-        inner.visible.save(folder / "visible.safetensors")
-        inner.held_out.save(folder / "held_out.safetensors")
-        yield folder
-
-
-def _run_workers(handover: Path, count: int, url: str | None, share_gpus: bool) -> None:
-    """Unless DDP was asked for, each worker gets one GPU, in turn."""
-    gpus: list[str] = []
-    if share_gpus:
-        import torch
-
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = (visible.split(",") if visible else list(map(str, range(MOST_WORKERS))))[: torch.cuda.device_count()]
-    shared = {"OMP_NUM_THREADS": str(max(1, thread_count() // count)), STORAGE_VARIABLE: url or ""}
-    with ExitStack() as stack:
-        own = [{"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {} for index in range(count)]
-        processes = [stack.enter_context(child("nextstop.trials", handover, shared | variables)) for variables in own]
-        if all([process.wait() for process in processes]):  # noqa: C419
-            raise ChildProcessError("Every worker of the sweep failed. Repeat the command to go on.")
 
 
 def _score_outer(configs: dict[str, ModelConfig], context: FitContext, log: Log, outer: Fold) -> dict[str, Any]:

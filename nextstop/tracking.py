@@ -24,39 +24,37 @@ def check_login(mode: str | None) -> None:
 
 class Tracker:
     def __init__(self, mode: str, group: str, folder: Path) -> None:
-        self.mode, self.group, self.folder = mode, group, folder
+        project = os.environ.get("WANDB_PROJECT", "nextstop")
+        self.place: dict[str, Any] = {"mode": mode, "project": project, "group": group, "dir": folder}
         self.runs: list[Any] = []
         self.working = True
 
     def start(self, name: str, config: Mapping[str, Any]) -> None:
         """Opens the run that gets all curves from now on."""
+        if not self.working:
+            return
         with self._guarded():
-            if self.working:
-                import wandb
+            import wandb
 
-                project = os.environ.get("WANDB_PROJECT", "nextstop")
-                place: dict[str, Any] = {
-                    "mode": self.mode,
-                    "project": project,
-                    "group": self.group,
-                    "name": name,
-                    "dir": self.folder,
-                }
-                settings = wandb.Settings(console="off")
-                self.runs.append(wandb.init(config=dict(config), reinit="create_new", settings=settings, **place))
+            options = {"reinit": "create_new", "settings": wandb.Settings(console="off"), **self.place}
+            self.runs.append(wandb.init(name=name, config=dict(config), **options))
 
     def log(self, stage: str, step: int, values: Mapping[str, float]) -> None:
         """Each stage has its own x-axis: W&B drops values whose global step is lower than an earlier one."""
+        if not self.working:
+            return
+        if stage.startswith(("fold-", "trial-")):  # these have runs of their own, whose curves should share charts
+            stage = stage.partition("/")[2] or "fit"
         with self._guarded():
-            if self.working:
-                stage = stage.partition("/")[2] or "fit" if stage.startswith(("fold-", "trial-")) else stage
-                for name in values:
-                    self.runs[-1].define_metric(f"{stage}/{name}", step_metric=f"{stage}/step")
-                self.runs[-1].log({f"{stage}/{name}": value for name, value in {**values, "step": step}.items()})
+            for name in values:
+                self.runs[-1].define_metric(f"{stage}/{name}", step_metric=f"{stage}/step")
+            self.runs[-1].log({f"{stage}/{name}": value for name, value in {**values, "step": step}.items()})
 
     def summarise(self, values: Mapping[str, Any], every_run: bool = False) -> None:
+        if not self.working:
+            return
         with self._guarded():
-            for run in (self.runs if every_run else self.runs[-1:]) if self.working else []:
+            for run in self.runs if every_run else self.runs[-1:]:
                 run.summary.update(dict(values))
 
     def finish(self, failed: bool = False) -> None:

@@ -1,6 +1,6 @@
-"""A sweep's worker: it fits trials on the inner fold, which is all that it is given.
+"""A sweep's workers: they fit trials on the inner fold, which is all that they are given.
 
-`python -m nextstop.trials FOLDER` runs a further one, from the files that the sweep left in FOLDER.
+Each of several runs as `python -m nextstop.trials FOLDER`, from the files that `run_workers` leaves in FOLDER.
 """
 
 import json
@@ -8,7 +8,9 @@ import math
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,13 +19,14 @@ from optuna import TrialPruned
 
 from datamodules.errors import UsageError
 from datamodules.events import Events, Fold, HeldOut
+from datamodules.kernels import thread_count
 from datamodules.options import Options
 from datamodules.splits import sample
 from nextstop.context import Job, Rules
 from nextstop.machine import is_out_of_memory
 from nextstop.monitor import Monitor, say
 from nextstop.plugins import load_plugins
-from nextstop.processes import Team, become_child
+from nextstop.processes import Team, become_child, child
 from nextstop.settings import Resources
 from nextstop.specs import register_kinds, with_overrides
 from nextstop.tracking import tracking
@@ -97,6 +100,30 @@ def run_trials(plan: Plan, study: Study, inner: Fold) -> None:
         outcome = trial.user_attrs.get("failure") or f"{metric} {trial.value:.4f}"
         if not plan.quiet:
             say(f"Trial {trial.number}: {trial.state.name.lower()}, {outcome}")
+
+
+def run_workers(plan: Plan, inner: Fold, count: int, url: str | None) -> None:
+    """Unless DDP was asked for, each worker gets one GPU, in turn."""
+    gpus = _gpus() if plan.config.uses_networks and (plan.resources.devices or 1) == 1 else []
+    shared = {"OMP_NUM_THREADS": str(max(1, thread_count() // count)), STORAGE_VARIABLE: url or ""}
+    own = [{"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {} for index in range(count)]
+    with tempfile.TemporaryDirectory(prefix="nextstop-") as scratch, ExitStack() as stack:
+        handover = Path(scratch)
+        (handover / "plan.json").write_text(plan.model_dump_json(), "utf-8")
+        inner.visible.save(handover / "visible.safetensors")
+        inner.held_out.save(handover / "held_out.safetensors")
+        processes = [stack.enter_context(child(__name__, handover, shared | variables)) for variables in own]
+        statuses = [process.wait() for process in processes]
+    if all(statuses):
+        raise ChildProcessError("Every worker of the sweep failed. Repeat the command to go on.")
+
+
+def _gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    import torch
+
+    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else list(map(str, range(count)))
 
 
 def main() -> None:

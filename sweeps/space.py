@@ -14,12 +14,12 @@ def space_of(config: ModelConfig) -> Space:
     ranges = {key: limits for key, limits in config.search.items() if limits}
     if not ranges:
         raise UsageError('The spec has no search space. Add one, such as "search.dropout={low: 0.1, high: 0.6}".')
-    return {key: _distribution(limits, value_at(config, key)) for key, limits in ranges.items()}
+    return {key: _distribution(limits, _value_at(config, key)) for key, limits in ranges.items()}
 
 
 def defaults_of(config: ModelConfig, space: Space) -> dict[str, Any]:
     """The config's own values, for the keys whose range holds them."""
-    values = {key: value_at(config, key) for key in space}
+    values = {key: _value_at(config, key) for key in space}
     return {key: value for key, value in values.items() if _holds(space[key], value)}
 
 
@@ -30,7 +30,7 @@ def extremes(distribution: BaseDistribution) -> list[Any]:
     return list(distribution.choices)
 
 
-def value_at(config: ModelConfig, key: str) -> Any:
+def _value_at(config: ModelConfig, key: str) -> Any:
     value: Any = config.model_dump(mode="json")
     for name in key.split("."):
         value = value.get(name) if isinstance(value, dict) else None

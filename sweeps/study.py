@@ -1,23 +1,19 @@
 """One worker's share of a study: TPE with pruning, up to a total number of trials, whoever runs them."""
 
-import socket
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import optuna
 import pandas as pd
-import psutil
 from optuna.trial import FrozenTrial, TrialState
 
 from datamodules.errors import UsageError
+from sweeps.liveness import beating, is_alive, sign
 from sweeps.space import Space
 from sweeps.storage import Storage
 
-SECONDS_BETWEEN_BEATS, SECONDS_OF_SILENCE = 30, 600
 KEPT_PERCENTILE = 25
 
 Report = Callable[[int, float], None]
@@ -110,15 +106,12 @@ class Study:
         # Seeded by the trial's number: a sampler with a fixed seed would replay its first draws on every resume.
         number = len(self.study.get_trials(deepcopy=False))
         self.study.sampler = optuna.samplers.TPESampler(seed=hash((seed, number)) % 2**32)
-        is_first = not any(
-            "defaults" in trial.user_attrs and trial.state != TrialState.WAITING for trial in self.trials
-        )
-        if is_first and not any(trial.state == TrialState.WAITING for trial in self.trials):
+        states = [trial.state for trial in self.trials if "defaults" in trial.user_attrs]
+        if not states:
             self.study.enqueue_trial(dict(defaults), {"defaults": True})
+        is_first = all(state == TrialState.WAITING for state in states)
         trial = self.study.ask({key: space[key] for key in (defaults if is_first else space)})
-        process = psutil.Process()
-        trial.set_user_attr("owner", [socket.gethostname(), process.pid, process.create_time()])
-        trial.set_user_attr("beat", time.time())
+        sign(trial)
         return trial
 
     def _run(self, trial: optuna.Trial, objective: Objective) -> FrozenTrial:
@@ -129,7 +122,7 @@ class Study:
 
         score, state = None, TrialState.COMPLETE
         try:
-            with _beating(trial):
+            with beating(trial):
                 score = objective(trial.number, trial.params, report)
         except optuna.TrialPruned:
             state = TrialState.PRUNED
@@ -143,7 +136,7 @@ class Study:
 
     def _bury_dead(self) -> None:
         for trial in self.trials:
-            if trial.state == TrialState.RUNNING and not _is_alive(trial):
+            if trial.state == TrialState.RUNNING and not is_alive(trial):
                 self._interrupt(trial._trial_id)
 
     def _interrupt(self, trial_id: int) -> None:
@@ -151,34 +144,3 @@ class Study:
         if not backend.get_trial(trial_id).state.is_finished():
             backend.set_trial_user_attr(trial_id, "interrupted", True)
             backend.set_trial_state_values(trial_id, TrialState.FAIL)
-
-
-def _is_alive(trial: FrozenTrial) -> bool:
-    """A worker on this machine is looked up. One on another counts as dead after a long silence."""
-    if "beat" not in trial.user_attrs:
-        return False
-    host, pid, created = trial.user_attrs["owner"]
-    if host != socket.gethostname():
-        return time.time() - trial.user_attrs["beat"] < SECONDS_OF_SILENCE
-    try:
-        process = psutil.Process(pid)
-        return abs(process.create_time() - created) < 5 and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-@contextmanager
-def _beating(trial: optuna.Trial) -> Iterator[None]:
-    done = threading.Event()
-
-    def beat() -> None:
-        while not done.wait(SECONDS_BETWEEN_BEATS):
-            trial.set_user_attr("beat", time.time())
-
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
