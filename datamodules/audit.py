@@ -20,7 +20,10 @@ def audit(log: Log) -> dict[str, str]:
 
 
 def successor_hits(fold: Fold, k: int) -> np.ndarray:
-    """Whether each target is among the k commonest successors of its history's last item."""
+    """Whether each target is among the k commonest successors of its history's last item.
+
+    The model `last_stop` counts the same, but loading it and its kernels would take longer than all of `inspect`.
+    """
     visible, history = fold.visible, fold.held_out.queries.history
     size, follows = visible.n_items, np.flatnonzero(visible.positions)
     pairs, counts = np.unique(visible.items[follows - 1] * np.int64(size) + visible.items[follows], return_counts=True)
