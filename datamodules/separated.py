@@ -33,7 +33,7 @@ def read_separated(text: str, wanted: set[str], lines: bool) -> pd.DataFrame:
             return _read_lines(text)
     else:
         spaced = header_row([line.split() for line in head[:HEAD_ROWS]], wanted)
-        if spaced is not None and len(wanted.intersection(map(fold, head[spaced].split()))) > 1:
+        if spaced is not None and _names_several(head[spaced], wanted):
             separator, header = " ", spaced
         elif lines:
             return _read_lines(text)
@@ -48,12 +48,20 @@ def read_separated(text: str, wanted: set[str], lines: bool) -> pd.DataFrame:
     return under_header(cells, None if header is None else rows[0], f"text separated by {separator!r}")
 
 
+def _names_several(line: str, wanted: set[str]) -> bool:
+    """Whether spaces part the names of columns. `Item ID` is one name."""
+    return fold(line) not in wanted and len(wanted.intersection(map(fold, line.split()))) > 1
+
+
 def _separator(lines: list[str]) -> str:
+    sample = "\n".join(lines) + "\n"
+    if len(present := set(_SEPARATOR.findall(sample))) == 1:
+        return present.pop()
     import duckdb
 
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"autoinstall_known_extensions": False}) as db:
         path = Path(folder, "head.csv")
-        path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+        path.write_text(sample, encoding="utf-8")
         query = "SELECT Delimiter FROM sniff_csv(?, all_varchar=true, null_padding=true, strict_mode=false)"
         try:
             return str(db.execute(query, [str(path)]).fetchall()[0][0])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from datamodules.audit import audit
 from datamodules.errors import UsageError
+from datamodules.gaps import time_scale
 from datamodules.histories import queries_from_lists
 from datamodules.log import MAX_SEQUENCE_LENGTH
 from datamodules.options import TIME, USER, Column, DataOptions
@@ -85,10 +86,22 @@ def test_a_gap_takes_its_unit_from_the_columns_name_or_a_flag():
         read_log(frame.assign(time="2024-01-01"), DataOptions(session_gap="6"))
 
 
+@pytest.mark.parametrize("first", [0, 1_700_000_000])
+def test_a_given_time_scale_is_in_the_unit_that_the_times_are_written_in(first):
+    events = read_log(table((1, "a", first), (1, "b", first + 30))).events
+    assert time_scale(events, 30, 1) == time_scale(events, None, 1)
+
+
 def test_a_session_column_beats_a_user_column():
     frame = table((1, "s", "a"), (1, "t", "b"), (None, "u", "c"), (None, "v", "c"), names="UserID SessionId Item")
     assert set(read_log(frame).sequence_ids) == set("stuv")
     assert len(set(read_log(frame, DataOptions(user="user id")).events.traits[USER])) == 3
+
+
+def test_sessions_that_are_numbered_for_each_user_are_pointed_out():
+    frame = table(*((user, trip, "a") for user in "uvw" for trip in (1, 2)), names="user session item")
+    assert "Several values of 'user' share one 'session'" in read_log(frame).notes[-1]
+    assert "Several" not in " ".join(read_log(frame.assign(session=[1, 2, 1, 3, 4, 5])).notes)
 
 
 @pytest.mark.parametrize(("name", "values"), [("timeframe", [9, 10, 1]), ("time", ["9:05 AM", "1:00 PM", "12:30 AM"])])

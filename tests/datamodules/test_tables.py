@@ -144,6 +144,11 @@ def test_a_table_without_a_header_is_read_by_column_numbers(frame, tmp_path):
     assert log.events.fingerprint == read_log(frame).events.fingerprint
 
 
+def test_a_usual_word_among_the_values_is_no_header(tmp_path):
+    (tmp_path / "log").write_text("1,7,view\n1,2,order\n3,5,view\n")
+    assert len(read_log(tmp_path / "log", DataOptions(sequence="1", item="2")).events) == 3
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -217,5 +222,7 @@ def test_an_archive_may_not_unpack_without_end(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_read_text(tmp_path, encoding):
-    (tmp_path / "spec.yaml").write_bytes("name: café à 5 €\n".encode(encoding))
-    assert text.read_text(tmp_path / "spec.yaml") == "name: café à 5 €\n"
+    words = ["café", "São Paulo", "ñ", "€5", "Île", "É", "naïve™", "“x”", "£", "½", "°C", "?charset=cp1252"]
+    for body in (f"{first}\n{second}\n" for first in words for second in words):
+        (tmp_path / "ids").write_bytes(body.encode(encoding))
+        assert text.read_text(tmp_path / "ids") == body
