@@ -61,6 +61,7 @@ def main() -> None:
     parser.add_argument("--training", type=Path, help="what to fit on, if not the lines without their last items")
     parser.add_argument("--control", choices=["renamed", "random"], help="replace the items first")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--keep", type=Path, help="a folder for the runs, whose stages a later call reuses")
     arguments, further = parser.parse_known_args()
     ranks = defaultdict(list)
     with tempfile.TemporaryDirectory() as name:
@@ -68,8 +69,8 @@ def main() -> None:
         lines = with_other_items(arguments.lines, arguments.control, folder) if arguments.control else arguments.lines
         training = arguments.training or without_last_items(lines, folder)
         for seed in arguments.seeds:
-            out = folder / f"seed-{seed}"
-            fit = timed([*NEXTSTOP, "fit", "--data", training, "--out", out, "--seed", seed, *further])
+            out = (arguments.keep or folder) / f"seed-{seed}"
+            fit = timed([*NEXTSTOP, "fit", "--data", training, "--out", out, "--overwrite", "--seed", seed, *further])
             print(f"{fit.output}fit took {fit.seconds:.0f} s and {fit.peak_gb:.1f} GB\n", flush=True)
             by_model, metric = ranks_by_model(nextstop.load(out), lines)
             for model, own in by_model.items():

@@ -23,6 +23,22 @@ def sources(batch: Batch) -> Arrays:
 
 
 @feature()
+def products(batch: Batch) -> Arrays:
+    """The networks' mean log-probability: alone, against popularity, and with each other source. Trees cannot add."""
+    opinions = batch.candidates.opinions
+    networks = [name for name in opinions if batch.sources[name].probabilistic]
+    if not networks:
+        return {}
+    joint = np.mean([np.log(np.nan_to_num(opinions[name].scores) + 1e-7) for name in networks], axis=0)
+    counts = np.log1p(batch.archive.events.counts[batch.items], dtype=np.float32)
+    return {"networks": joint, "lift": joint - counts, "half_lift": joint - counts / 2} | {
+        f"with_{name}": joint + np.log(np.nan_to_num(opinion.relative) + 0.02) / 2
+        for name, opinion in opinions.items()
+        if name not in networks
+    }
+
+
+@feature()
 def second_order(batch: Batch) -> Arrays:
     """The six measures, on the graph of each source that is an Item CF."""
     columns: dict[str, np.ndarray] = {}

@@ -1,8 +1,8 @@
 description: "The one to use: counts, two networks and item content propose, and LightGBM and CatBoost rank"
 kind: ranker
 sources:
-  sasrec: {model: {extends: sasrec}, candidates: 150}
-  xlnet: {model: {extends: xlnet_smf}, candidates: 80}
+  sasrec: {model: {extends: sasrec, train: {patience: 5}}, candidates: 150}
+  xlnet: {model: {extends: xlnet_smf, negatives: 2048}, candidates: 80}
   transitions: {model: {extends: transitions}, candidates: 80}
   item_cf: {model: {extends: item_cf, window: 20, neighbours: 200}, candidates: 60}
   content: {model: {kind: content}, candidates: 40, needs: content}
@@ -10,6 +10,7 @@ sources:
 candidates: 200
 features:
   sources: true
+  products: true
   co_occurrence: true
   second_order: true
   embeddings: true
