@@ -29,7 +29,7 @@ ROWS_TIME = 0.2
 """Of the time that is left when a level begins to make its rows."""
 NETWORK_COST = 10
 """A network's claim on that time, against a counting model's."""
-FEWEST_CHECKS, MOST_CHECKS = 1000, 5000
+FEWEST_KEPT_BACK, MOST_KEPT_BACK = 1000, 5000
 PARTS = 3
 PLANNED = "queries planned"
 MOST_SCREENED_ROWS = 500_000
@@ -67,12 +67,12 @@ class Training:
         self.medians = np.array(median_degrees(degrees, self.first.retrieval.phases(held_out.queries)))
         self.catalogue = Catalogue.of(self.fold.visible, context.repeats)
         draws = self._draws(held_out, 3)
-        self.crossed = config.fallback and config.check_share * len(held_out) < FEWEST_CHECKS
+        self.crossed = config.fallback and config.check_share * len(held_out) < FEWEST_KEPT_BACK
         """A share would be too few to judge by. So each part is checked in turn, by boosters that learn the others."""
         if self.crossed:
             self._lessons = checks = [held_out.take(np.flatnonzero(draws * PARTS // 1 == n)) for n in range(PARTS)]
         else:
-            kept_back = draws < min(config.check_share, MOST_CHECKS / len(held_out))
+            kept_back = draws < min(config.check_share, MOST_KEPT_BACK / len(held_out))
             self._lessons, checks = ([held_out.take(np.flatnonzero(mask))] for mask in (~kept_back, kept_back))
         self.checks = [_answerable(part, self.catalogue) for part in checks]
 

@@ -176,6 +176,9 @@ class Model(ABC, Generic[Config]):
 
 def build(config: ModelConfig) -> Model:
     """An unfitted model. Its module is imported only now, so torch loads only for a network."""
-    place = type(config).model
-    model_class = pkgutil.resolve_name(place) if isinstance(place, str) else place
-    return model_class(config)
+    return class_at(type(config).model)(config)
+
+
+def class_at(place: str | type) -> Any:
+    """A config names a class, or its place as `module:Class`."""
+    return pkgutil.resolve_name(place) if isinstance(place, str) else place

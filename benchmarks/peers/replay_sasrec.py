@@ -7,6 +7,8 @@ Only the training steps count towards `training_seconds`.
 import json
 import sys
 import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,6 +26,8 @@ sequences = sorted(([codes.setdefault(item, len(codes)) for item in line] for li
 padding = len(codes)
 padded = torch.tensor([([padding] * (LENGTH + 2) + items)[-LENGTH - 2 :] for items in sequences], device=DEVICE)
 lengths = torch.tensor([len(items) for items in sequences], device=DEVICE)
+seen = torch.tensor([(row, code) for row, items in enumerate(sequences) for code in items[:-1]], device=DEVICE).T
+seen_starts = [0, *(lengths - 1).cumsum(0).tolist()]
 
 item = TensorFeatureInfo(
     "item_id",
@@ -65,17 +69,23 @@ def train_epoch() -> None:
 
 
 @torch.no_grad()
-def top_ten() -> torch.Tensor:
+def top_ten(size: int = BATCH) -> torch.Tensor:
     model.eval()
     lists = []
-    for start in range(0, len(padded), BATCH):
-        rows = padded[start : start + BATCH]
+    for start in range(0, len(padded), size):
+        rows = padded[start : start + size]
         batch = trimmed(rows[:, 1:-1], rows[:, 2:])
         logits = model({"item_id": batch["item_id"]}, batch["padding_mask"])["logits"]
-        seen = [(row, code) for row, items in enumerate(sequences[start : start + BATCH]) for code in items[:-1]]
-        logits[tuple(torch.tensor(seen).T)] = -torch.inf
+        own = slice(seen_starts[start], seen_starts[min(start + size, len(padded))])
+        logits[seen[0, own] - start, seen[1, own]] = -torch.inf
         lists.append(logits.topk(10).indices)
     return torch.cat(lists).cpu()
+
+
+def top_ten_seconds(bf16: bool) -> float:
+    """At the best batch size."""
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=bf16):
+        return min(min(timeit.repeat(partial(top_ten, size), number=1, repeat=3)) for size in (256, 1024, 4096))
 
 
 result = {"training_seconds": 0.0, "ndcg@10": 0.0, "epochs": 0}
@@ -84,9 +94,8 @@ while result["ndcg@10"] < float(sys.argv[2]) and result["epochs"] < MOST_EPOCHS:
     train_epoch()
     trained = time.perf_counter()
     hits = top_ten() == padded[:, -1:].cpu()
-    result["top_ten_seconds"] = time.perf_counter() - trained
     result["ndcg@10"] = float((hits / torch.log2(torch.arange(2.0, 12.0))).sum() / len(hits))
     result["training_seconds"] += trained - started
     result["epochs"] += 1
     print(result, file=sys.stderr)
-print(json.dumps(result))
+print(json.dumps(result | {"top_ten_fp32": top_ten_seconds(False), "top_ten_bf16": top_ten_seconds(True)}))

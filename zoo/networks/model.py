@@ -1,6 +1,5 @@
 """A sequence network under the model contract."""
 
-import pkgutil
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from datamodules.encoder import OPTIONAL, Encoder, Shape
 from datamodules.events import Events, HeldOut, Queries, save_arrays
 from datamodules.sequences import SequenceDataModule
 from datamodules.splits import sample
-from zoo.contract import Context, Model
+from zoo.contract import Context, Model, class_at
 from zoo.metrics import MOST_CHECKS, ranks_of
 from zoo.networks.base import Network
 from zoo.networks.callbacks import STEADY, Checks
@@ -24,8 +23,7 @@ from zoo.topk import Catalogue, Ranking
 
 
 def build_network(config: NetworkConfig, shape: Shape) -> Network:
-    place = type(config).network
-    return (pkgutil.resolve_name(place) if isinstance(place, str) else place)(config, shape)
+    return class_at(type(config).network)(config, shape)
 
 
 def _tensors(network: Network) -> dict[str, Tensor]:
