@@ -19,7 +19,6 @@ from jobs import JOBS, REQUESTS, TRIALS, Case, K
 from logs import Shape, write_logs
 from serving import ask, serving
 
-import nextstop
 from nextstop.specs import built_in
 
 LOGS = {
@@ -32,10 +31,13 @@ WARM_UP = Shape(1500, 100, 10)
 COUNTING = ("popularity", "last_stop", "transitions", "item_cf")
 NETWORK_JOBS = ("fit", "load", "recommend", "evaluate", "serve")
 NEED_RUNS = JOBS.keys() - {"read", "inspect", "fit", "validate", "sweep"}
-SPEC_EVENTS = dict.fromkeys(COUNTING, 3_000_000) | {"node2vec": 1_000_000, "deepwalk": 1_000_000}
-SPEC_EVENTS |= {"debias_retriever": 1_000_000, "booking_contest": 20_000, "debias_ranker": 30_000}
-SPEC_EVENTS |= {"debias_contest": 30_000, "auto": 50_000}
-USUAL_EVENTS, EVENTS_PER_ITEM, MOST_GROWTH = 100_000, 100, 12
+SPEC_EVENTS = {
+    **dict.fromkeys(COUNTING, 3_000_000),
+    **dict.fromkeys(("node2vec", "deepwalk", "debias_retriever"), 1_000_000),
+    **dict.fromkeys(("booking_gru", "booking_blend"), 30_000),
+    **dict.fromkeys(("auto", "debias_ranker", "debias_contest", "booking_contest"), 10_000),
+}
+USUAL_EVENTS, EVENTS_PER_ITEM, FEWEST_ITEMS, MOST_GROWTH = 100_000, 100, 300, 12
 COLUMNS = "Command | Python | Floor | Python over floor"
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="nextstop-")
@@ -58,7 +60,7 @@ def prepared(shape: Shape, job: str, model: str) -> Case:
             flags = [] if run.name in COUNTING else ["--split", "none", "--epochs", 1]
             timed([*NEXTSTOP, "fit", "--model", run.name, "--data", case.log, "--out", run, *flags])
     if job in NEED_RUNS and not case.lists.exists():
-        nextstop.load(case.run).top_lists(case.queries, K, tell=len).write(case.lists)
+        timed([*NEXTSTOP, "recommend", "--run", case.run, "--data", case.queries, "--k", K, "--out", case.lists])
     return case
 
 
@@ -71,19 +73,20 @@ def as_command(job: str, shape: Shape, model: str) -> Timing | None:
     return timed([*NEXTSTOP, *JOBS[job].command(case)]) if JOBS[job].command else None
 
 
-def in_python(job: str, way: str, shape: Shape, model: str) -> Timing:
-    folders = [prepared(each, job, model).folder for each in (WARM_UP, shape)]
+def in_python(job: str, way: str, shapes: list[Shape], model: str) -> list[Timing]:
+    """One process, which takes the logs in turn."""
+    folders = [prepared(shape, job, model).folder for shape in shapes]
     process = timed([sys.executable, ROOT / "benchmarks/jobs.py", job, way, model, *folders])
-    return Timing(float(process.output), process.peak_gb)
+    return [Timing(float(seconds), process.peak_gb) for seconds in process.output.split()]
 
 
-def measure(job: str, shape: Shape, model: str) -> tuple[Timing, list[object]]:
-    """The Python call's timing, and the cells of COLUMNS."""
+def measure(job: str, shapes: list[Shape], model: str) -> tuple[list[Timing], list[object]]:
+    """The Python call's timing on each log, and the cells of COLUMNS for the last."""
     way = "network_floor" if model not in COUNTING and JOBS[job].network_floor else "floor"
-    command = as_command(job, shape, model)
-    call, floor = (in_python(job, each, shape, model) for each in ("call", way))
+    command, calls = as_command(job, shapes[-1], model), in_python(job, "call", [WARM_UP, *shapes], model)[1:]
+    floor = in_python(job, way, [WARM_UP, shapes[-1]] if way == "floor" else shapes[-1:], model)[-1]
     beside = f"{getattr(JOBS[job], way).__doc__}: {floor.duration}"
-    return call, [command or "", call, beside, f"{call.seconds / floor.seconds:.1f}"]
+    return calls, [command or "", calls[-1], beside, f"{calls[-1].seconds / floor.seconds:.1f}"]
 
 
 def verdict(what: str, holds: bool) -> str:
@@ -119,7 +122,7 @@ def features(arguments: argparse.Namespace) -> Iterator[list[object]]:
             for model in ("transitions", "sasrec") if job in NETWORK_JOBS else ("transitions",):
                 if model in arguments.models:
                     named = "" if job in ("read", "inspect") else f"`{model}`"
-                    yield [job, named, log, *measure(job, shape, model)[1]]
+                    yield [job, named, log, *measure(job, [shape], model)[1]]
 
 
 def specs(arguments: argparse.Namespace) -> Iterator[list[object]]:
@@ -129,12 +132,11 @@ def specs(arguments: argparse.Namespace) -> Iterator[list[object]]:
     yield ["Spec", "Events", "Items", COLUMNS, "A tenth", "Growth", ""]
     for model in arguments.models:
         events = SPEC_EVENTS.get(model, USUAL_EVENTS)
-        shape = scaled(Shape(events, events // EVENTS_PER_ITEM, 10), arguments.scale)
-        tenth = in_python("fit", "call", shape._replace(events=shape.events // 10), model)
-        call, cells = measure("fit", shape, model)
+        shape = scaled(Shape(events, max(FEWEST_ITEMS, events // EVENTS_PER_ITEM), 10), arguments.scale)
+        (tenth, call), cells = measure("fit", [shape._replace(events=shape.events // 10), shape], model)
         growth = call.seconds / tenth.seconds
         linear = verdict(f"growth of {model}", growth <= MOST_GROWTH)
-        yield [f"`{model}`", f"{shape.events:,}", f"{shape.items:,}", *cells, tenth, f"{growth:.1f}", linear]
+        yield [f"`{model}`", f"{shape.events:,}", f"{shape.items:,}", *cells, tenth.duration, f"{growth:.1f}", linear]
 
 
 def scaled(shape: Shape, scale: float) -> Shape:

@@ -1,6 +1,7 @@
 """What `features.py` times: each feature as a command and as a Python call, and the floor that it stands beside.
 
-A call or a floor is a function that makes ready, untimed, and returns the work. As a script, this file times one.
+A call or a floor is a function that makes ready, untimed, and returns the work, which may return its own time.
+As a script, this file times one of them on each of some logs: JOB WAY MODEL FOLDER...
 """
 
 import sys
@@ -221,10 +222,9 @@ JOBS = {
 
 if __name__ == "__main__":
     job, way, model, *folders = sys.argv[1:]
-    for folder in folders:  # all but the last warm up: they import modules and load kernels
+    for folder in folders:
         work = getattr(JOBS[job], way)(Case(Path(folder), model))
         started = time.perf_counter()
         result = work()
-        seconds = result if isinstance(result, float) else time.perf_counter() - started
+        print(result if isinstance(result, float) else time.perf_counter() - started)
         del work, result
-    print(seconds)

@@ -14,6 +14,7 @@ MAX_TOKENS, BATCH = 128, 64
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
+    """A row of zeros, which stands for no vector, stays as it is."""
     rows = np.asarray(rows, np.float32)
     return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
 

@@ -74,8 +74,7 @@ class Encoder:
         trained = np.flatnonzero(counts > rare_limit(events, options))
         if not len(trained):
             raise UsageError(f"No item has more than {options.rare} events. Lower `rare`.")
-        described = np.logical_or.reduce([counts < 0, *(vectors.any(axis=1) for vectors in events.content.values())])
-        classes = np.concatenate([trained, np.flatnonzero(described & (counts == 0))]).astype(np.int32)
+        classes = np.concatenate([trained, np.flatnonzero(events.described & (counts == 0))]).astype(np.int32)
         tokens = np.full(events.n_items + 1, len(classes), np.int32)
         tokens[classes] = np.arange(len(classes))
         tokens[UNKNOWN] = len(classes) + 1

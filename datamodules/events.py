@@ -148,6 +148,13 @@ class Events:
         """The number of events of each item."""
         return np.bincount(self.items, minlength=self.n_items)
 
+    @property
+    def described(self) -> np.ndarray:
+        """Mask of the items that have content."""
+        return np.logical_or.reduce(
+            [np.zeros(self.n_items, bool), *(rows.any(axis=1) for rows in self.content.values())]
+        )
+
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.arrays(), self.schema.model_dump_json())

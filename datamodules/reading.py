@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 
 from datamodules import booking
 from datamodules.assembly import arrange, cut_into_trips, finish, to_events
@@ -44,6 +45,7 @@ def read_log(
     else:
         with about(source if isinstance(source, str | Path) else _name_of(source)):
             log = _read_rows(source, options, columns, vocabulary)
+    pa.default_memory_pool().release_unused()  # NumPy could not reuse what Arrow keeps
     return log if items is None else with_items(log, items)
 
 

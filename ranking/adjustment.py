@@ -4,6 +4,7 @@ import numpy as np
 
 from datamodules.kdd_split import NO_PHASE
 from ranking.ranker_config import Adjustment
+from zoo.metrics import upper_median
 
 BOOSTS = (1.0, 1.5, 2.0, 3.0, 5.0, 8.0)
 """The values of `rare_boost` at which a fit measures the trade."""
@@ -20,5 +21,5 @@ def median_degrees(degrees: np.ndarray, phases: np.ndarray) -> list[float]:
     medians = []
     for phase in [*range(degrees.shape[1] - 1), NO_PHASE]:
         own = degrees[phases == phase, phase] if (phases == phase).any() else degrees[:, phase]
-        medians.append(float(np.sort(own)[len(own) // 2]))
+        medians.append(upper_median(own))
     return medians

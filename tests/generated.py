@@ -61,7 +61,6 @@ def write_kdd_folder(folder, phases=range(10), n_users=440, n_items=300, vectors
         _write(own[own["user"] % 11 == phase], test / f"underexpose_test_click-{phase}.csv")
         _write(asked.loc[asked["phase"] == phase, ["user", "time"]], test / f"underexpose_test_qtime-{phase}.csv")
         lines.append(own.assign(phase=phase))
-    (folder / "underexpose_train/underexpose_user_feat.csv").write_text("1,8,M,4\n2,,F,\n3,5,,1\n")
     if vectors:
         angles = 2 * np.pi * np.arange(n_items + 1)[:, None] / n_items
         text, image = 20 * np.cos(angles + np.arange(6)), random.normal(size=(n_items + 1, 4))

@@ -47,9 +47,13 @@ def ranks_of(items: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return np.where(hits.any(axis=1), hits.argmax(axis=1) + 1.0, np.inf)
 
 
+def upper_median(values: np.ndarray) -> float:
+    return float(np.sort(values)[len(values) // 2])
+
+
 def rare_half(target_counts: np.ndarray) -> np.ndarray:
-    """Mask of the targets that were seen no more often than the (upper) median target."""
-    return target_counts <= np.sort(target_counts)[len(target_counts) // 2]
+    """Mask of the targets that were seen no more often than the median target."""
+    return target_counts <= upper_median(target_counts)
 
 
 def summarise(

@@ -49,8 +49,7 @@ class Catalogue:
     @classmethod
     def of(cls, events: Events, repeats: bool) -> Self:
         """An item is on offer if it has an event or content."""
-        described = [vectors.any(axis=1) for vectors in events.content.values()]
-        return cls(events.counts, np.logical_or.reduce([events.counts > 0, *described]), repeats)
+        return cls(events.counts, (events.counts > 0) | events.described, repeats)
 
     def only(self, allowed: np.ndarray) -> "Catalogue":
         return Catalogue(self.counts, self.offered & allowed, self.repeats)

@@ -6,6 +6,7 @@ from typing import TypeVar
 import numba
 import numpy as np
 
+from datamodules.content import unit_rows
 from datamodules.events import Events, Queries
 from datamodules.kernels import in_threads, kernel
 from zoo.contract import Model
@@ -15,11 +16,6 @@ from zoo.topk import Catalogue, Ranking
 Config = TypeVar("Config", bound=VectorConfig)
 
 CELLS_PER_PRODUCT = 2**23
-
-
-def unit_rows(vectors: np.ndarray) -> np.ndarray:
-    """A row of zeros, which stands for no vector, stays as it is."""
-    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)).astype(np.float32)
 
 
 def ages(history: Events) -> np.ndarray:

@@ -61,7 +61,7 @@ def test_each_level_follows_the_held_out_click_rule(written):
         assert phase_counts(events, phase_copies(events)).sum() == len(lines)
 
 
-def test_vectors_are_unit_rows_and_user_features_are_traits(written):
+def test_vectors_are_unit_rows(written):
     log = written[0]
     text, image = log.events.content["text"], log.events.content["image"]
     seven, lacking, unclicked = log.vocabulary.encode(["7", "5", "300"])
@@ -69,9 +69,6 @@ def test_vectors_are_unit_rows_and_user_features_are_traits(written):
     np.testing.assert_allclose(text[seven], raw / np.linalg.norm(raw), atol=1e-6)
     assert image.shape[1] == 4 and not text[lacking].any()
     assert text[unclicked].any() and log.events.counts[unclicked] == 0
-    users = [log.sequence_ids.tolist().index(user) for user in "1234"]
-    np.testing.assert_array_equal(log.events.traits["age"][users], [8, np.nan, 5, np.nan])
-    np.testing.assert_array_equal(log.events.traits["gender"][users], [0, 1, np.nan, np.nan])
 
 
 def test_missing_files_are_named_and_a_flat_folder_reads_the_same(tmp_path):
@@ -83,6 +80,16 @@ def test_missing_files_are_named_and_a_flat_folder_reads_the_same(tmp_path):
         path.rename(tmp_path / path.name)
     assert is_kdd_folder(tmp_path) and not is_kdd_folder(tmp_path / "underexpose_train")
     assert read_kdd(tmp_path).events.fingerprint == log.events.fingerprint
+
+
+def test_clicks_of_one_moment_keep_the_order_of_their_first_lines(tmp_path):
+    (tmp_path / "underexpose_train_click-0.csv").write_text("1,7,0.6\n1,9,0.5\n1,3,0.5\n1,9,0.5\n")
+    (tmp_path / "underexpose_train_click-40.csv").write_text("1,7,0.5\n1,3,0.5\n")
+    (tmp_path / "underexpose_item_feat.csv").write_text("3.0,[0.1],[0.3]\n")
+    log = read_kdd(tmp_path)
+    assert log.vocabulary.ids[log.events.items].tolist() == ["9", "3", "7", "7"]
+    assert log.events.columns[PHASES].tolist() == [1, 1 + 2**40, 2**40, 1]
+    assert "matches a click" in log.notes[-1]
 
 
 def test_a_runs_vocabulary_marks_other_items_unknown(tmp_path):
@@ -99,6 +106,8 @@ def test_a_runs_vocabulary_marks_other_items_unknown(tmp_path):
         ("train_click-1", "1,2\n", "lines of user,item,time"),
         ("train_click-1", "1,2,\n", "a time from 0 to 1"),
         ("train_click-1", "1,2,1590000000\n", "a time from 0 to 1"),
+        ("train_click-1", "1,2,0.5\n1201.0,2,0.5\n", "'1201.0' in 'user' on line 2"),
+        ("train_click-1", '1,"1,201",0.5\n', "plain digits"),
         ("train_click-0", "", "holds no clicks"),
         ("test_qtime-0", "1,0.7\n1,0.8\n", "two queries"),
         ("item_feat", "2,0.1,0.2\n", "text numbers"),

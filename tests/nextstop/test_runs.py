@@ -50,9 +50,10 @@ def test_unknown_items_are_skipped_and_counted(saved):
     assert commonest[nextstop.load(saved).recommend([], k=1)["item_id"][0]] == commonest.max()
 
 
-def test_allowed_and_excluded_items(saved):
+def test_allowed_and_excluded_items(saved, capsys):
     found = nextstop.load(saved).recommend({"a": ["i4"]}, allowed=["i5", "i6", "i9", "?"], excluded=["i5"])
     assert found["item_id"].tolist() == ["i6", "i9"] and set(found["sequence_id"]) == {"a"}
+    assert "1 of 4 allowed ids, such as '?'" in capsys.readouterr().err
 
 
 def test_evaluate_refuses_the_training_targets_and_scores_new_ones(saved, log, tmp_path):

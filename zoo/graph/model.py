@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from datamodules.content import unit_rows
 from datamodules.events import Events
 from datamodules.gaps import time_scale
 from zoo.contract import Context
 from zoo.graph.config import GraphEmbeddingConfig
-from zoo.vectors import VectorModel, unit_rows
+from zoo.vectors import VectorModel
 
 MEDIAN_GAPS = 100
 
