@@ -29,7 +29,7 @@ LOGS = {
 }
 WARM_UP = Shape(1500, 100, 10)
 COUNTING = ("popularity", "last_stop", "transitions", "item_cf")
-NETWORK_JOBS = ("fit", "load", "recommend", "evaluate", "serve")
+NETWORK_JOBS = ("fit", "load", "recommend", "serve")
 NEED_RUNS = JOBS.keys() - {"read", "inspect", "fit", "validate", "sweep"}
 SPEC_EVENTS = {
     **dict.fromkeys(COUNTING, 3_000_000),
