@@ -57,8 +57,8 @@ def timed(command: Sequence[object], environment: Mapping[str, str] = {}, status
         return Timing(*map(float, figures.read().split()), done.stdout)
 
 
-def in_turn(*commands: Sequence[object], environment: Mapping[str, str] = {}) -> Timing:
-    timings = [timed(command, environment) for command in commands]
+def in_turn(*commands: Sequence[object]) -> Timing:
+    timings = [timed(command) for command in commands]
     return Timing(sum(timing.seconds for timing in timings), max(timing.peak_gb for timing in timings))
 
 
