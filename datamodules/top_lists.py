@@ -66,7 +66,8 @@ class TopLists(NamedTuple):
             ranked = {f"city_id_{rank + 1}": self.item_ids.take(items[:, rank]) for rank in range(WIDTHS[format])}
             return pa.record_batch({"utrip_id": query_ids, **ranked})
         listed = items >= 0
-        rows, ranks = (np.broadcast_to(axis, items.shape)[listed] for axis in np.indices(items.shape, sparse=True))
+        rows = np.repeat(np.arange(len(items)), listed.sum(axis=1))
+        ranks = np.broadcast_to(np.arange(items.shape[1]), items.shape)[listed]
         columns = [query_ids.take(rows), ranks + 1, self.item_ids.take(items[listed]), self.scores[start:stop][listed]]
         return pa.record_batch(columns, LONG)
 

@@ -98,7 +98,7 @@ class Catalogue:
 
 
 @kernel
-def _key_of(score: np.float32, place: int) -> int:
+def _key_of(score: np.float32, place: int) -> np.int64:
     """One integer that is lower for a better score, and among equals for an earlier place."""
     bits = np.int64(np.float32(np.float32(0) - score).view(np.int32))  # which also makes -0 and 0 alike
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)) << 32 | place
