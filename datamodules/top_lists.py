@@ -45,9 +45,10 @@ class TopLists(NamedTuple):
         if out is None:
             sys.stdout.flush()
             for piece in self._csv(format):  # UTF-8 whatever the locale; a notebook takes only text
-                sys.stdout.buffer.write(piece) if hasattr(sys.stdout, "buffer") else sys.stdout.write(
-                    str(piece, "utf-8")
-                )
+                if hasattr(sys.stdout, "buffer"):
+                    sys.stdout.buffer.write(piece)
+                else:
+                    sys.stdout.write(str(piece, "utf-8"))
             sys.stdout.flush()
             return
         with about(out), _in_place_of(Path(out)) as path, path.open("wb") as file:

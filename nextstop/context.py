@@ -25,6 +25,8 @@ from zoo.metrics import Metric
 from zoo.store import Store
 
 SEARCH_SHARE = 0.55
+EVENTS_WORTH_COLLECTING = 300_000
+"""With torch loaded, collecting garbage takes half a second."""
 
 
 class Rules(Options):
@@ -140,7 +142,7 @@ class FitContext:
             return model
 
     def fit_here(self, config: ModelConfig, events: Events) -> Model:
-        if config.distributed:
+        if config.distributed and len(events) >= EVENTS_WORTH_COLLECTING:
             gc.collect()  # the last Trainer holds its data and optimiser in reference cycles
         started, model = time.time(), build(config)
         model.key = self.key

@@ -1,5 +1,6 @@
 """Threads and memory of this process."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -26,6 +27,7 @@ def using_threads(threads: int | None) -> Iterator[None]:
 def tune_process() -> None:
     """For processes that are the toolkit's own. A program that imports it keeps its settings."""
     gc.set_threshold(100_000)  # importing torch makes a million objects, and no garbage
+    atexit.register(gc.freeze)  # nor is there a point in looking for any on the way out
     # glibc hands a step's large temporaries back to the kernel, and the page faults cost more than the arithmetic.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -14,7 +14,13 @@ from datamodules.text import read_text
 from zoo.config import KINDS, ModelConfig, parse_config
 
 SPECS = Path(zoo.__file__).parent / "specs"
-CONFIG_MODULES = ("zoo.networks.config", "zoo.graph.config", "ranking.config", "ranking.ranker_config")
+CONFIG_MODULES = (
+    "zoo.networks.config",
+    "zoo.graph.config",
+    "ranking.config",
+    "ranking.similarity_config",
+    "ranking.ranker_config",
+)
 MOST_BYTES, MOST_VALUES, MOST_DEPTH = 2**20, 100_000, 32
 
 Overrides = Mapping[str, Any] | Sequence[str]

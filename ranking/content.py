@@ -5,7 +5,7 @@ import numpy as np
 from datamodules.content import unit_rows
 from datamodules.errors import UsageError
 from datamodules.events import Events
-from ranking.ranker_config import ContentConfig
+from ranking.similarity_config import ContentConfig
 from zoo.contract import Context
 from zoo.vectors import VectorModel
 

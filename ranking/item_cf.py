@@ -9,9 +9,9 @@ from datamodules.events import Events
 from datamodules.gaps import time_scale
 from datamodules.options import TIME
 from ranking.neighbour_model import NeighbourModel
-from ranking.ranker_config import ItemCFConfig
 from ranking.second_order import Links
 from ranking.similarity import similar_items
+from ranking.similarity_config import ItemCFConfig
 from zoo.contract import Context
 from zoo.vectors import ages
 

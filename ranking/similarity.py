@@ -9,7 +9,7 @@ from datamodules.events import Events
 from datamodules.kernels import in_threads, kernel
 from ranking.neighbours import Neighbours, add_row, keep_strongest
 from ranking.occurrences import Occurrences
-from ranking.ranker_config import ItemCFConfig
+from ranking.similarity_config import ItemCFConfig
 from zoo.vectors import dot
 
 

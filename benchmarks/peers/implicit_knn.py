@@ -26,9 +26,9 @@ def matrix(rows: np.ndarray | slice) -> sparse.csr_matrix:
 def answer(askers: np.ndarray) -> None:
     with out.open("ab", buffering=0) as file:  # each piece is appended whole
         for some in np.array_split(askers, len(askers) // 64 + 1):
-            found, sforks = model.recommend(some, histories[some], k)
+            found, scores = model.recommend(some, histories[some], k)
             listed = found.ravel() >= 0
-            columns = np.repeat(some, k), np.tile(np.arange(1, k + 1), len(some)), found, sforks.astype(np.float32)
+            columns = np.repeat(some, k), np.tile(np.arange(1, k + 1), len(some)), found, scores.astype(np.float32)
             piece = pa.BufferOutputStream()
             table = pa.table([column.ravel()[listed] for column in columns], list("abcd"))
             csv.write_csv(table, piece, csv.WriteOptions(include_header=False))

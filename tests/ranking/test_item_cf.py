@@ -10,9 +10,9 @@ from datamodules.events import Events, Queries
 from datamodules.gaps import time_scale
 from ranking.item_cf import ItemCF
 from ranking.neighbours import Neighbours, keep_strongest, row_of
-from ranking.ranker_config import ItemCFConfig
 from ranking.second_order import MEASURES, Links
 from ranking.similarity import similar_items
+from ranking.similarity_config import ItemCFConfig
 from tests.generated import random_events
 from zoo.vectors import unit_rows
 
