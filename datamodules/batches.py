@@ -65,6 +65,7 @@ class QueryBatches:
         self.encoded, offsets = encoder.encode(queries)
         coming_slot = int(encoder.options.objective == "masked")
         lengths = np.minimum(queries.history.lengths, encoder.options.max_length) + coming_slot
+        self.widest = encoder.options.max_length + coming_slot
         self.windows = Windows(offsets[1:] - lengths, lengths)
         order = np.argsort(lengths, kind="stable")  # like with like keeps the rows short
         self.members = np.split(order, np.flatnonzero(np.diff(offsets_of(lengths[order])[:-1] // slots)) + 1)
@@ -75,7 +76,7 @@ class QueryBatches:
     def __getitem__(self, index: int) -> tuple[np.ndarray, Batch]:
         members = self.members[index]
         windows = self.windows.take(members)
-        layout = Layout.of(windows.lengths, ROW_SLOTS)
+        layout = Layout.of(windows.lengths, min(-(-int(windows.lengths.max()) // ROW_SLOTS) * ROW_SLOTS, self.widest))
         ends = layout.places + windows.lengths - 1
         predicted = np.zeros((layout.n_rows, layout.width), dtype=bool)
         predicted.flat[ends] = True

@@ -5,7 +5,7 @@ import numpy as np
 from datamodules.events import Events
 
 BILLIONTHS = 1e9
-"""The readers store both a second and a counter's step as so many units."""
+"""The readers store both a second and a counter's step as so many units, and a fraction's billionth too."""
 
 
 def time_scale(events: Events, given: float | None, median_gaps: float) -> float:

@@ -45,9 +45,8 @@ class Layout(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, lengths: np.ndarray, multiple: int = 1) -> Self:
-        """Rows are as wide as the longest window, rounded up to a multiple."""
-        width = -(-int(lengths.max()) // multiple) * multiple
+    def of(cls, lengths: np.ndarray, width: int | None = None) -> Self:
+        width = width or int(lengths.max())
         places = _best_fit(lengths, np.argsort(-lengths, kind="stable"), width)
         return cls(places, int(places.max()) // width + 1, width)
 

@@ -50,6 +50,8 @@ def teaching_fold(events: Events, name: SplitName, seed: int = 0) -> Fold:
     Those come from after the cut in time, or else from the last tenth of a sequence.
     """
     name = default_split(events) if name == "none" else name
+    if name == "folds" and TRIP_LENGTH in events.columns:  # the networks need most trips whole, to learn how they end
+        return split_last(events, scramble(events.keys, seed + 1) % 3 == 0)
     fold = split_last(events) if name == "folds" else inner_fold(events, name, seed)
     each = min(MOST_QUERIES_EACH, ENOUGH_QUERIES // max(len(fold.held_out), 1))
     if each < 2 or events.schema.layout != "table":

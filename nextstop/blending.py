@@ -109,7 +109,7 @@ def _check(runs: list[Run], weights: Sequence[float] | None) -> None:
     for run in runs[1:]:
         differences = {
             "were fitted on different data": run.record.data != first.record.data,
-            "have different folds (see --split and --seed)": run.record.folds != first.record.folds,
+            "have different folds (see --split, --seed and --time-limit)": run.record.folds != first.record.folds,
             "differ in --repeats": run.metrics["repeats"] != first.metrics["repeats"],
         }
         for difference in (text for text, holds in differences.items() if holds):

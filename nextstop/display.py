@@ -60,8 +60,7 @@ def sweep(results: Mapping[str, Any]) -> str:
 
 def _findings(metrics: Mapping[str, Any]) -> Iterator[str]:
     facts = metrics["facts"]
-    if reason := facts.get("fallback_reason"):
-        yield reason
+    yield from metrics.get("fallbacks", [])
     yield from _listed("Blend weights", facts.get("weights", {}), ".4f")
     yield from _listed("Recall of the candidates on an inner fold", facts.get("recall", {}), ".4f")
     if "weights" in facts:

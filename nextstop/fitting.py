@@ -201,6 +201,7 @@ def _fit_and_write(
         "label": label_of(spec.config, rules.split),
         **rules.as_settings(),
         "facts": facts_of(models[0] if models else final),
+        "fallbacks": _fallbacks(models or [final]),
         "seconds": _seconds(job) | {"total": time.time() - started},
     }
     if tracker:
@@ -215,6 +216,12 @@ def _fit_and_write(
 def facts_of(model: Model) -> dict[str, Any]:
     parts = {name: facts_of(part) for name, part in model.parts.items()}
     return model.facts | ({"parts": parts} if parts else {})
+
+
+def _fallbacks(models: list[Model]) -> list[str]:
+    """What each ranker that gave way to a source said of it."""
+    reasons = [model.facts.get("fallback_reason") for model in models]
+    return [f"Fold {n}: " * (len(models) > 1) + reason for n, reason in enumerate(reasons, 1) if reason]
 
 
 def _seconds(job: Job) -> dict[str, float]:

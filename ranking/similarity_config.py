@@ -47,7 +47,7 @@ class ItemCFConfig(ModelConfig):
     popularity_power: NonNegativeFloat = 0.2
     """A similarity is divided by the product of the two items' counts, to this power."""
     time_scale: PositiveFloat | None = None
-    """The gap that halves a weight, in seconds or the counter's unit. Null takes the log's median gap."""
+    """The gap that halves a weight, in seconds, counts, or billionths of a fraction. Null: ten median gaps."""
     embeddings: dict[str, Factor | None] = Field(default_factory=dict)
     """Null leaves an inherited one out."""
     content: dict[str, NonNegativeInt] = Field(default_factory=dict)

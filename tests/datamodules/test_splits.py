@@ -46,6 +46,13 @@ def test_a_few_long_sequences_teach_several_queries_each_and_none_is_visible(nam
     assert name != "time" or fold.visible.times.max() < events.times[targets].min()
 
 
+def test_teaching_leaves_most_trips_finished():
+    trips = read_log(None).events
+    fold = teaching_fold(trips, "folds")
+    assert 0.25 < len(fold.held_out) / finished(trips).sum() < 0.4
+    assert finished(fold.visible).sum() == finished(trips).sum() - len(fold.held_out)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_the_time_split_fits_only_on_what_precedes_the_cut(seed):
     events = numbered(seed)

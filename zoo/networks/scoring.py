@@ -1,5 +1,6 @@
 """From queries to a network's probabilities, and from those to the best items or the scores of given ones."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,7 @@ SLOTS = {"cpu": 2**12, "cuda": 2**16}
 CELLS = {"cpu": 2**21, "cuda": 2**28}
 """The most events that are encoded at once, and the most probabilities held at once."""
 FEWEST_ROWS = 64
+_THREAD_SETTING = threading.Lock()
 
 
 class Scorer:
@@ -94,9 +96,10 @@ class Scorer:
 
 @contextmanager
 def _serial_torch() -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+    with _THREAD_SETTING:
+        before = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
