@@ -1,8 +1,6 @@
 """A training step against its matrix products alone, and the loader's share of it.
 
 python benchmarks/steps.py DATA MODEL [MODEL ...]
-
-On a GPU, where launching the products takes longer than they do, it is set against a step without CUDA graphs.
 """
 
 import resource
@@ -24,8 +22,7 @@ from nextstop.machine import tune_process  # noqa: E402
 from nextstop.specs import load_spec  # noqa: E402
 from zoo.networks.model import build_network  # noqa: E402
 
-ON_GPU = torch.cuda.is_available()
-WARM_UP, STEPS = (100, 150) if ON_GPU else (15, 25)
+WARM_UP, STEPS = 15, 25
 aten = torch.ops.aten
 PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
 
@@ -51,11 +48,8 @@ class Clock(Callback):
     def __init__(self) -> None:
         self.ends: list[float] = []
 
-    def on_train_batch_end(self, trainer: Trainer, *_) -> None:
-        if trainer.global_step in (WARM_UP, WARM_UP + STEPS):
-            if ON_GPU:
-                torch.cuda.synchronize()
-            self.ends.append(time.perf_counter())
+    def on_train_batch_end(self, *_) -> None:
+        self.ends.append(time.perf_counter())
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -67,40 +61,32 @@ def seconds_of(work: Callable[[], object]) -> float:
     return median(times)
 
 
-def seconds_a_step(network, data: SequenceDataModule) -> float:
-    clock = Clock()
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    Trainer(devices=1, precision="bf16-mixed", max_steps=WARM_UP + STEPS, callbacks=[clock], **quiet).fit(network, data)
-    return (clock.ends[1] - clock.ends[0]) / STEPS
-
-
-def seconds_of_products(network, data: SequenceDataModule) -> float:
-    with Products() as products:
-        with torch.autocast("cpu", torch.bfloat16):
-            loss = network.training_step(data.step(0, 1))
-        loss.backward()
-    return seconds_of(products.replay)
-
-
 def measure(events, name: str, reading: float) -> None:
     started = time.perf_counter()
     config = load_spec(name).config
     data = SequenceDataModule(events, config)
     data.step(0, 0)
     ready = reading + time.perf_counter() - started
-    network = build_network(config, data.shape)
-    step = seconds_a_step(network, data)
-    if ON_GPU:
-        network.replayable = False
-        label, other = "without graphs", seconds_a_step(network, data)
-    else:
-        label, other = "products alone", seconds_of_products(network, data)
+    network, clock = build_network(config, data.shape), Clock()
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    Trainer(accelerator="cpu", precision="bf16-mixed", max_steps=WARM_UP + STEPS, callbacks=[clock], **quiet).fit(
+        network, data
+    )
+    step = (clock.ends[-1] - clock.ends[WARM_UP - 1]) / STEPS
+    with Products() as products:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = network.training_step(data.step(0, 1))
+        loss.backward()
+    floor, loader = seconds_of(products.replay), seconds_of(lambda: data.step(0, 2))
     print(
-        f"{name}: {data.n_steps:,} steps an epoch of {step * 1e3:.1f} ms; {label} {other * 1e3:.1f} ms "
-        f"({step / other:.2f}x); loader {seconds_of(lambda: data.step(0, 2)) / step:.1%}; "
-        f"first batch {ready:.1f} s after the start; "
-        f"peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GB",
-        flush=True,
+        f"{name}: {data.n_steps:,} steps an epoch of {step * 1e3:.1f} ms; products alone {floor * 1e3:.1f} ms "
+        f"({step / floor:.2f}x); loader {loader / step:.1%}; first batch {ready:.1f} s after the start; "
+        f"peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GB"
     )
 
 

@@ -1,9 +1,8 @@
 """The LightningModule that every sequence network builds on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from pytorch_lightning import Callback, LightningModule
@@ -17,16 +16,12 @@ from zoo.networks.config import NetworkConfig
 from zoo.networks.embeddings import ItemVectors, RowTable, table
 from zoo.networks.heads import Cells, MultiStageHead, RepeatHead, SoftmaxHead
 from zoo.networks.optimiser import RowAdamW, rate_factor
-from zoo.networks.replay import Replayer
 
 Config = TypeVar("Config", bound=NetworkConfig)
 
 
 class Network(LightningModule, ABC, Generic[Config]):
     """Holds the item vectors, the head and the training. A subclass adds its layers and `encode`."""
-
-    replayable: ClassVar[bool] = False
-    """Whether a GPU may replay steps as CUDA graphs: `encode` then must not read a tensor's values in Python."""
 
     def __init__(self, config: Config, shape: Shape, session_width: int | None = None) -> None:
         """`session_width` is the size of what `encode` gives to an untied head, if not `config.width`."""
@@ -41,7 +36,6 @@ class Network(LightningModule, ABC, Generic[Config]):
         repeating = shape.repeats and config.repeat_lags
         self.repeat_head = RepeatHead(shape, width, config.repeat_lags) if repeating else None
         self.averaging = Averaging(config.train.averaging)
-        self._replayer: Callable[[Step], Tensor] | None = None
 
     @abstractmethod
     def encode(self, batch: Batch) -> Tensor:
@@ -56,15 +50,11 @@ class Network(LightningModule, ABC, Generic[Config]):
         return sessions + torch.nn.functional.pad(vectors, (0, sessions.shape[1] - vectors.shape[1]))
 
     def training_step(self, step: Step) -> Tensor:
-        return (self._replayer or self.loss)(step) * step.weight
-
-    def loss(self, step: Step) -> Tensor:
-        """Summed over the step's targets."""
         sessions = self(step.batch)
         loss, chances = self.head.loss(sessions, step)
         if self.repeat_head:
             loss = loss + self.repeat_head.loss(sessions[:, : self.session_width], step, chances)
-        return loss
+        return loss * step.weight
 
     def probabilities(self, sessions: Tensor, batch: Batch, table: Tensor, barred: Cells | None) -> Tensor:
         """Of every item, for the sessions of `batch.slots`. `table` is the head's."""
@@ -74,19 +64,11 @@ class Network(LightningModule, ABC, Generic[Config]):
         return self.repeat_head.mix(probabilities, sessions[:, : self.session_width], self.repeat_head.recent(batch))
 
     def setup(self, stage: str) -> None:
-        # NCCL cannot reduce a sparse gradient, and a GPU would stop to tell its size.
-        alone_on_cpu = self.trainer.world_size == 1 and self.trainer.strategy.root_device.type == "cpu"
         for module in self.modules():
-            if isinstance(module, RowTable):
-                module.sparse = self.shape.sampled and alone_on_cpu
+            if isinstance(module, RowTable):  # NCCL cannot reduce sparse gradients
+                module.sparse = self.shape.sampled and self.trainer.world_size == 1
             if isinstance(module, ItemVectors) and stage == "fit" and self.shape.content_width:
                 module.set_content(self.trainer.datamodule.content())  # type: ignore[attr-defined]
-
-    def on_train_start(self) -> None:
-        self._replayer = Replayer(self) if self.replayable and self.device.type == "cuda" else None
-
-    def on_train_end(self) -> None:
-        self._replayer = None
 
     def configure_callbacks(self) -> list[Callback]:
         return [self.averaging]

@@ -38,8 +38,6 @@ class Gru(nn.Module):
 
 
 class GruMsSmf(Network[GruConfig]):
-    replayable = True
-
     def __init__(self, config: GruConfig, shape: Shape) -> None:
         super().__init__(config, shape, None if config.tied else config.hidden)
         self.entry = Dropout(config.dropout)

@@ -139,13 +139,10 @@ class MultiStageHead(nn.Module):
         return sessions[:, : -2 * width], sessions[:, -2 * width :].unflatten(1, (2, width))
 
     def _rerank(self, further: Tensor, tokens: Tensor) -> Tensor:
-        """Sessions x heads x shortlist."""
+        """Sessions x heads x shortlist. Each distinct item is embedded once."""
+        distinct, inverse = tokens.unique(return_inverse=True)
         with torch.autocast(further.device.type, enabled=False):
-            if tokens.is_cpu:  # each distinct item is embedded once; a GPU would stop to count them
-                distinct, inverse = tokens.unique(return_inverse=True)
-                vectors = nn.functional.embedding(inverse, self.items(distinct))
-            else:
-                vectors = self.items(tokens)
+            vectors = nn.functional.embedding(inverse, self.items(distinct))
             return (further.float() @ vectors.mT).softmax(dim=2)
 
 

@@ -55,19 +55,18 @@ class _SoftmaxLoss(torch.autograd.Function):
         with torch.autocast(device, enabled=False):
             sessions, vectors, target_logits = sessions.to(dtype), vectors.to(dtype), target_logits.to(dtype)
             biases = None if biases is None else biases.to(dtype)
-            left_out, zero = (vectors.new_full((), value) for value in (LEFT_OUT, 0))  # a GPU would wait for a number
             for start in range(0, len(sessions), size):
                 rows = slice(start, start + size)
                 # Indexing, because `scatter_` copies a whole bf16 tensor on a CPU.
                 own = torch.arange(len(columns[rows]), device=columns.device), columns[rows]
                 logits = linear(sessions[rows], vectors, biases)
-                logits[own[0][:, None], barred[rows]] = left_out
+                logits[own[0][:, None], barred[rows]] = LEFT_OUT
                 logits[own] = target_logits[rows]
                 probabilities = torch.softmax(logits, dim=1, out=logits)
                 chances[rows] = probabilities[own]
                 if observe:
                     observe(probabilities)
-                probabilities[own] = zero
+                probabilities[own] = 0
                 session_grads[rows] = linear(probabilities, vectors.T)
                 vector_grads += _by_item(probabilities, sessions[rows])
                 if bias_grads is not None:

@@ -16,8 +16,6 @@ def block(inputs: int, outputs: int) -> nn.Module:
 
 
 class MlpSmf(Network[MlpConfig]):
-    replayable = True
-
     def __init__(self, config: MlpConfig, shape: Shape) -> None:
         super().__init__(config, shape)
         self.context = FeatureVectors([f for f in self.features if f.known], self.items, config.width)

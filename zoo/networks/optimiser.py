@@ -35,7 +35,7 @@ class RowAdamW(torch.optim.Optimizer):
                 tensors, grad = [weight, state["mean"], state["square"]], weight.grad
                 if group["by_row"]:
                     rows, grad = _touched_rows(grad)
-                    whole, tensors = tensors, [_taken(tensor, rows) for tensor in tensors]
+                    whole, tensors = tensors, [tensor.index_select(0, rows) for tensor in tensors]
                     touched.extend((table, rows, part) for table, part in zip(whole, tensors, strict=True))
                 updates.append((*tensors, grad.contiguous(), state["step"].to(weight.device)))
                 state["step"] = updates[-1][-1]
@@ -56,18 +56,11 @@ class RowAdamW(torch.optim.Optimizer):
                     **settings,
                 )
             for table, rows, part in touched:
-                table.index_copy_(0, rows, part) if rows.is_cpu else torch.where(rows, part, table, out=table)
+                table.index_copy_(0, rows, part)
         return loss
 
 
-def _taken(table: Tensor, rows: Tensor) -> Tensor:
-    return table.index_select(0, rows) if rows.is_cpu else table.clone()
-
-
 def _touched_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
-    """Their indices and gradients. On a GPU, which would stop to count them, a mask and all gradients."""
-    if not grad.is_cpu:
-        return grad.any(dim=1, keepdim=True), grad
     if grad.is_sparse:
         rows, inverse = grad._indices()[0].unique(return_inverse=True)
         grad = grad._values().new_zeros(len(rows), grad.shape[1]).index_add_(0, inverse, grad._values())

@@ -32,8 +32,6 @@ class Block(nn.Module):
 
 
 class SasRec(Network[SasRecConfig]):
-    replayable = True
-
     def __init__(self, config: SasRecConfig, shape: Shape) -> None:
         super().__init__(config, shape)
         self.positions = table(config.max_length, config.width)

@@ -15,8 +15,6 @@ UNUSED = ("word_embedding.weight", "mask_emb", "r_s_bias", "seg_embed")
 
 
 class XLNetSmf(Network[XLNetConfig]):
-    replayable = True
-
     def __init__(self, config: XLNetConfig, shape: Shape) -> None:
         super().__init__(config, shape)
         width = config.width
