@@ -38,6 +38,8 @@ SPEC_EVENTS = {
     **dict.fromkeys(("auto", "debias_ranker", "debias_contest", "booking_contest"), 10_000),
 }
 USUAL_EVENTS, EVENTS_PER_ITEM, FEWEST_ITEMS, MOST_GROWTH = 100_000, 100, 300, 12
+DROP_RARE, EVENTS_PER_KEPT_ITEM = ("booking_mlp", "booking_gru", "booking_xlnet", "booking_contest"), 300
+"""These skip items seen under ten times, so their catalogue is fixed only if the tenth too has that many of each."""
 COLUMNS = "Command | Python | Floor | Python over floor"
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="nextstop-")
@@ -132,7 +134,8 @@ def specs(arguments: argparse.Namespace) -> Iterator[list[object]]:
     yield ["Spec", "Events", "Items", COLUMNS, "A tenth", "Growth", ""]
     for model in arguments.models:
         events = SPEC_EVENTS.get(model, USUAL_EVENTS)
-        shape = scaled(Shape(events, max(FEWEST_ITEMS, events // EVENTS_PER_ITEM), 10), arguments.scale)
+        items = events // EVENTS_PER_KEPT_ITEM if model in DROP_RARE else max(FEWEST_ITEMS, events // EVENTS_PER_ITEM)
+        shape = scaled(Shape(events, items, 10), arguments.scale)
         (tenth, call), cells = measure("fit", [shape._replace(events=shape.events // 10), shape], model)
         growth = call.seconds / tenth.seconds
         linear = verdict(f"growth of {model}", growth <= MOST_GROWTH)
