@@ -2,7 +2,7 @@
 
     python benchmarks/features.py [--only start features specs] [--jobs ...] [--logs ...] [--models ...] [--scale 1]
 
-All of it takes about a quarter of an hour on two cores. The exit status is 1 if a limit is broken.
+All of it takes about 25 minutes. The exit status is 1 if a limit is broken.
 """
 
 import argparse
