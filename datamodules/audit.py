@@ -87,15 +87,14 @@ def _spread(values: np.ndarray) -> str:
 def _patterns(events: Events) -> dict[str, str]:
     follows = events.positions[1:] > 0
     again = np.count_nonzero(follows & (np.diff(events.items) == 0)) / len(events)
-    repeats = f"{events.repeat_share():.1%} of events repeat an item of their sequence, {again:.1%} the one just before"
+    ever = events.repeats().sum() / len(events)
+    repeats = f"{ever:.1%} of events repeat an item of their sequence, {again:.1%} the one just before"
     if not events.timed:
         return {"repeats": repeats}
     tied = follows & (np.diff(events.times) == 0)
-    moments = np.sort(offsets_of(~tied) * events.n_items + events.items)
     return {
         "ties": f"{tied.sum() / max(follows.sum(), 1):.1%} of neighbours share a time",
         "repeats": repeats,
-        "duplicates": f"{np.count_nonzero(np.diff(moments) == 0):,} events have another's sequence, time and item",
     }
 
 

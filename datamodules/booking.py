@@ -1,7 +1,9 @@
 """The layout of the Booking.com WSDM WebTour 2021 files."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -16,6 +18,8 @@ from datamodules.splits import TRIP_LENGTH
 from datamodules.tables import read_table
 from datamodules.text import about
 from datamodules.times import DURATIONS
+
+Value = TypeVar("Value")
 
 TRIP_DAYS = "trip_days"
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
@@ -79,6 +83,16 @@ def hide_last_stops(table: pd.DataFrame) -> pd.DataFrame:
     cities = labels(table[name])
     written = pd.Categorical.from_codes(cities.codes, cities.texts)
     return table.assign(**{name: written.remove_categories([text for text in ("0", "0.0") if text in cities.texts])})
+
+
+def without_trip_columns(events: Events) -> Events:
+    """The events without what the contest tells of a whole trip, which a live system learns only at its end."""
+    schema = events.schema.model_copy(update={"columns": _not_derived(events.schema.columns)})
+    return replace(events, schema=schema, columns=_not_derived(events.columns))
+
+
+def _not_derived(columns: Mapping[str, Value]) -> dict[str, Value]:
+    return {name: column for name, column in columns.items() if name not in DERIVED}
 
 
 def with_trip_columns(events: Events) -> Events:

@@ -64,7 +64,9 @@ class Encoder:
         self.options, self.shape, self.arrays = options, shape, arrays
         self.classes = arrays["classes"]
         """The item code of each token that can be recommended."""
-        self.tokens = arrays["tokens"]
+        self._unknown_code = len(arrays["tokens"]) - 1
+        self.tokens = np.insert(arrays["tokens"], self._unknown_code, shape.rare)
+        """By item code. Two more follow: rare, for an item outside the vocabulary, and at -1 blank, for no item."""
         self.statistics = TripStatistics(section("statistics", arrays))
 
     @classmethod
@@ -103,7 +105,9 @@ class Encoder:
 
     def encode(self, queries: Queries) -> tuple[Encoded, np.ndarray]:
         """Each history followed by its coming event, whose item is blank; and the offsets of these sequences."""
-        trips = Trips(_with_coming(queries), self.options)
+        items = queries.history.items
+        history = replace(queries.history, items=np.where(items == UNKNOWN, np.int32(self._unknown_code), items))
+        trips = Trips(_with_coming(replace(queries, history=history)), self.options)
         raw = {feature.name: _raw(feature, trips, self.statistics) for feature in self.shape.features}
         return self._encoded(trips.events.items, raw), trips.events.offsets
 
@@ -137,6 +141,10 @@ def rare_limit(events: Events, options: InputOptions) -> int:
         return options.rare or 0
     counts = events.counts
     return max(limit for limit in range(MOST_RARE + 1) if counts[counts <= limit].sum() <= RARE_SHARE * len(events))
+
+
+def reverses(events: Events, options: InputOptions) -> bool:
+    return events.schema.trips if options.reverse is None else options.reverse
 
 
 def regulars(events: Events) -> np.ndarray:

@@ -12,6 +12,13 @@ class Diverged(UsageError):
     """A training's loss stopped being a number."""
 
 
+class OutOfTime(UsageError):
+    """A model cannot be fitted by its deadline. What contains it goes on without it."""
+
+    def __init__(self, message: str = "The time limit leaves no room for one epoch.") -> None:
+        super().__init__(message)
+
+
 def unknown(what: str, name: str, choices: Iterable[str]) -> UsageError:
     """The error for a name that is not among the choices, with the nearest one if any is near."""
     names = sorted(choices)

@@ -13,9 +13,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
 from datamodules.options import Column, Options
+from datamodules.strays import credible_range
 
 Arrays = Mapping[str, np.ndarray]
 Rows = np.ndarray | slice
+UNDATED = np.iinfo(np.int64).min
 DTYPES = {"I32": np.int32, "I64": np.int64, "F32": np.float32, "F64": np.float64}
 
 
@@ -105,6 +107,8 @@ class Events:
     """Per sequence, such as the key of its `user`."""
     content: Arrays = field(default_factory=dict)
     """Per item code: float32 vectors from `--items`, all zeros for an item that has none."""
+    available_from: np.ndarray | None = None
+    """Per item code: the time from which `--items` says that it exists, or UNDATED. None if it gives no times."""
 
     @classmethod
     def from_lists(cls, sequences: Sequence[Sequence[int] | np.ndarray], n_items: int) -> Self:
@@ -155,14 +159,30 @@ class Events:
             [np.zeros(self.n_items, bool), *(rows.any(axis=1) for rows in self.content.values())]
         )
 
+    @property
+    def has_item_table(self) -> bool:
+        return bool(self.content) or self.available_from is not None
+
+    @cached_property
+    def time_range(self) -> tuple[int, int]:
+        """The oldest credible time, and the newest, which is "now" for whatever learns from these events."""
+        return credible_range(self.times) if self.timed else (int(self.times.min()), int(self.times.max()))
+
+    def existing(self, undated: np.ndarray | bool) -> np.ndarray:
+        """Mask of the items that exist by the end of these events. `undated` decides for those without a date."""
+        if self.available_from is None:
+            return np.broadcast_to(undated, self.n_items)
+        return np.where(self.available_from == UNDATED, undated, self.available_from <= self.time_range[1])
+
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.arrays(), self.schema.model_dump_json())
 
-    def repeat_share(self) -> float:
-        """The share of events whose item stands earlier in the same sequence."""
+    def repeats(self) -> np.ndarray:
+        """For each sequence, the number of events whose item stands earlier in it."""
         pairs = np.sort(self.owners * self.n_items + self.items)
-        return np.count_nonzero(pairs[1:] == pairs[:-1]) / max(len(self), 1)
+        repeated = pairs[1:][pairs[1:] == pairs[:-1]]
+        return np.bincount(repeated // self.n_items, minlength=self.n_sequences)
 
     def gather(self, sequences: Rows, rows: np.ndarray, lengths: np.ndarray) -> Self:
         """New sequences that stand for `sequences` and hold `rows`, so many each."""
@@ -197,7 +217,8 @@ class Events:
     def arrays(self) -> dict[str, np.ndarray]:
         own = {"items": self.items, "times": self.times, "offsets": self.offsets, "keys": self.keys}
         sides = prefixed("columns", self.columns) | prefixed("traits", self.traits) | prefixed("content", self.content)
-        return own | sides
+        dates = {} if self.available_from is None else {"available_from": self.available_from}
+        return own | sides | dates
 
     def save(self, path: Path) -> None:
         save_arrays(self.arrays(), path, {"schema": self.schema.model_dump_json()})
@@ -208,7 +229,8 @@ class Events:
             schema = Schema.model_validate_json(file.metadata()["schema"])
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         own = (arrays["items"], arrays["times"], arrays["offsets"], arrays["keys"])
-        return cls(schema, *own, section("columns", arrays), section("traits", arrays), section("content", arrays))
+        sides = (section("columns", arrays), section("traits", arrays), section("content", arrays))
+        return cls(schema, *own, *sides, arrays.get("available_from"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,18 +240,21 @@ class Queries:
     history: Events
     coming: Arrays = field(default_factory=dict)
     """Per query: the schema's known columns, `time` among them where it is known."""
+    existing: np.ndarray | None = None
+    """Mask of the items that exist for these queries. No model offers another. None rules out no item."""
 
     def __len__(self) -> int:
         return self.history.n_sequences
 
     def take(self, rows: Rows) -> "Queries":
-        return Queries(self.history.take(rows), pick(self.coming, rows))
+        return Queries(self.history.take(rows), pick(self.coming, rows), self.existing)
 
     def bare(self) -> "Queries":
         """The same queries as mere lists of items."""
         old = self.history
         schema = Schema(n_items=old.n_items)
-        return Queries(Events(schema, old.items, old.positions, old.offsets, np.arange(len(self))))
+        history = Events(schema, old.items, old.positions, old.offsets, np.arange(len(self)))
+        return Queries(history, existing=self.existing)
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,16 +272,20 @@ class HeldOut:
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint({"targets": self.targets, **self.queries.coming}, self.queries.history.fingerprint)
+        return fingerprint(self._arrays(), self.queries.history.fingerprint)
 
     def save(self, path: Path) -> None:
         self.queries.history.save(path)
-        save_arrays({"targets": self.targets, **prefixed("coming", self.queries.coming)}, path.with_suffix(".answers"))
+        save_arrays(self._arrays(), path.with_suffix(".answers"))
 
     @classmethod
     def load(cls, path: Path) -> Self:
         arrays = load_file(path.with_suffix(".answers"))
-        return cls(Queries(Events.load(path), section("coming", arrays)), arrays["targets"])
+        return cls(Queries(Events.load(path), section("coming", arrays), arrays.get("existing")), arrays["targets"])
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        existing = {} if self.queries.existing is None else {"existing": self.queries.existing}
+        return {"targets": self.targets, **prefixed("coming", self.queries.coming), **existing}
 
 
 @dataclass(frozen=True, eq=False)
@@ -265,3 +294,14 @@ class Fold:
 
     visible: Events
     held_out: HeldOut
+
+    @classmethod
+    def of(cls, visible: Events, held_out: HeldOut) -> Self:
+        """The queries are offered only the items that exist by the end of the visible events.
+
+        An item table is written after the log. That it lists an item without visible events hints at a target.
+        """
+        if not visible.has_item_table or not len(visible):
+            return cls(visible, held_out)
+        queries = replace(held_out.queries, existing=visible.existing(undated=visible.counts > 0))
+        return cls(visible, replace(held_out, queries=queries))

@@ -17,7 +17,7 @@ from datamodules.options import TIME, USER, DataOptions
 from datamodules.rows import side_column
 from datamodules.text import about
 from datamodules.times import NO_TIME, read_times
-from datamodules.vocabulary import Vocabulary
+from datamodules.vocabulary import Vocabulary, keys_of
 
 PerEvent = Sequence[Sequence[Any]]
 
@@ -31,12 +31,13 @@ def queries_from_lists(
     fields: Mapping[str, PerEvent] | None = None,
     coming: Mapping[str, Sequence[Any]] | None = None,
     users: Sequence[Any] | None = None,
+    ids: Sequence[Any] | None = None,
     options: DataOptions = DataOptions(),  # noqa: B008
 ) -> Queries:
     """One query for each history, in the order given. The result's schema lists only what was given.
 
-    `times` and each of `fields` have a value for every event; `users` and each of `coming` one for every history.
-    `schema` and `options` are the run's.
+    `times` and each of `fields` have a value for every event; `users`, the sequences' `ids` and each of `coming` have
+    one for every history. `schema` and `options` are the run's.
     """
     if not _is_sequence(histories) or not all(_is_sequence(own) and not any(map(is_list, own)) for own in histories):
         raise UsageError("Each must be a list of item ids, such as [['a', 'b'], ['c']].")
@@ -46,8 +47,9 @@ def queries_from_lists(
     for name in fields:
         if name == TIME or name not in schema.columns:
             raise unknown("field", name, set(schema.columns) - {TIME} or ["none: this run has no fields"])
+    known = [name for name, column in schema.columns.items() if column.known]
     for name in coming:
-        if name not in (known := [key for key, column in schema.columns.items() if column.known]):
+        if name not in known and (name != TIME or schema.clock == "none"):
             raise unknown("field of the coming event", name, known or ["none: this run has no such fields"])
 
     positions = spans(np.zeros_like(lengths), lengths)
@@ -61,12 +63,14 @@ def queries_from_lists(
     ahead = {
         name: when if name == TIME else side_column(values, schema.columns[name], options, when)
         for name, values in given.items()
+        if name in known  # a run that did not learn from the coming event's time goes by its own newest event
     }
     columns |= {name: np.repeat(ahead[name], lengths) for name in DERIVED if name in ahead and name not in columns}
     traits = {} if users is None else {USER: labels(_per_query("users", users, lengths)).keys()}
     listed = {name: column for name, column in schema.columns.items() if name in columns or name in ahead}
     own = schema.model_copy(update={"clock": "none" if times is None else schema.clock, "columns": listed})
-    events = Events(own, items, stamps, offsets_of(lengths), np.arange(len(lengths)), columns, traits)
+    keys = np.arange(len(lengths)) if ids is None else keys_of([text_of(name) for name in ids])
+    events = Events(own, items, stamps, offsets_of(lengths), keys, columns, traits)
     if times is not None:
         events = events.gather(slice(None), np.lexsort((stamps, events.owners)), lengths)
     events = events.newest(MAX_SEQUENCE_LENGTH)

@@ -1,7 +1,6 @@
 """Files about the items themselves: the table of `--items`, and plain lists of ids."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -9,18 +8,19 @@ import pandas as pd
 
 from datamodules.cells import labels, text_of, texts
 from datamodules.errors import UsageError
-from datamodules.events import Arrays
+from datamodules.events import UNDATED, Arrays
 from datamodules.headers import is_numbered, no_header
 from datamodules.item_columns import content_of
 from datamodules.log import Log
 from datamodules.names import ITEMS, find, fold, listed
-from datamodules.options import DataOptions
 from datamodules.tables import NoRows, Source, read_table
 from datamodules.text import about
+from datamodules.times import NO_TIME, read_times
 from datamodules.vocabulary import UNKNOWN, Vocabulary
 
 ID_NAMES = [*(name for name in ITEMS if name.endswith("id")), "item", "id"]
 """Surer than such names as `city`, which may be an attribute or even an id."""
+AVAILABLE_FROM = "available_from"
 TITLE_NAMES = [owner + word for word in ("title", "name") for owner in ("", "item", "product", "city", "poi")]
 
 
@@ -28,12 +28,13 @@ class _ItemTable(NamedTuple):
     ids: np.ndarray
     content: Arrays
     titles: np.ndarray | None
+    available_from: np.ndarray | None
     notes: list[str]
 
 
 def with_items(log: Log, source: Source) -> Log:
     """Adds the items' content, and the items that have no events."""
-    table = _read_items(source, log.options, log.vocabulary.ids)
+    table = _read_items(source, log)
     vocabulary = Vocabulary.of(np.concatenate([log.vocabulary.ids, table.ids]))
     codes = vocabulary.encode(log.vocabulary.ids)
     schema = log.events.schema.model_copy(update={"n_items": len(vocabulary)})
@@ -44,23 +45,30 @@ def with_items(log: Log, source: Source) -> Log:
     }
     if table.titles is not None:
         log = replace(log, titles=by_code(table.titles, table.ids, vocabulary))
+    dates = None
+    if table.available_from is not None or not content:
+        dates = np.full(len(vocabulary), UNDATED)
+        dates[vocabulary.encode(table.ids)] = UNDATED if table.available_from is None else table.available_from
     events, history = (
-        replace(old, schema=schema, items=codes[old.items], content=content)
+        replace(old, schema=schema, items=codes[old.items], content=content, available_from=dates)
         for old in (log.events, log.queries.history)
     )
     queries = replace(log.queries, history=history)
-    return replace(log, events=events, vocabulary=vocabulary, queries=queries, notes=log.notes + table.notes)
+    notes = log.notes + table.notes
+    return replace(log, events=events, vocabulary=vocabulary, queries=queries, notes=notes, has_item_table=True)
 
 
-def read_item_list(path: str | Path) -> list[str]:
+def read_item_list(source: Source) -> list[str]:
     """The ids in a table's item column, or in a file with one on each line. There may be none."""
-    with about(path):
+    with about("DataFrame" if isinstance(source, pd.DataFrame) else source):
         try:
-            table = read_table(path, ID_NAMES)
+            table = read_table(source, ID_NAMES)
         except NoRows:
             return []
         if column := find(table.columns, *ID_NAMES):
             return list(labels(table[column]).texts)
+        if len(table.columns) != 1 and isinstance(source, pd.DataFrame):
+            raise UsageError(f"The columns are {listed(table.columns)}. Pass one of them, or name it item_id.")
         if len(table.columns) != 1:
             raise no_header(
                 table, "Give one id on each line, in quotes if it holds a comma, or name their column item_id."
@@ -76,8 +84,9 @@ def by_code(rows: np.ndarray, ids: np.ndarray, vocabulary: Vocabulary) -> np.nda
     return placed
 
 
-def _read_items(source: Source, options: DataOptions, logged: np.ndarray) -> _ItemTable:
-    """`logged` holds the log's item ids. They are only compared with the table's, and shape no vector."""
+def _read_items(source: Source, log: Log) -> _ItemTable:
+    """The log's item ids are only compared with the table's, and shape no vector."""
+    options, logged = log.options, log.vocabulary.ids
     with about(source if not isinstance(source, pd.DataFrame) else "items"):
         names = [name for name in (options.item, *ID_NAMES, *ITEMS) if name and not name.isdecimal()]
         table = read_table(source, names)
@@ -92,18 +101,36 @@ def _read_items(source: Source, options: DataOptions, logged: np.ndarray) -> _It
         if not described:
             raise UsageError(f"No id in {key!r} ({listed(own.ids, 3)}) is an item of the log ({listed(logged, 3)}).")
         named = found.codes >= 0
-        columns = [column[named] for name, column in table.items() if name != key and not _is_row_number(str(name))]
+        dated = find(table.columns, AVAILABLE_FROM)
+        describing = [(name, column) for name, column in table.items() if name not in (key, dated)]
+        columns = [column[named] for name, column in describing if not _is_row_number(str(name))]
         owners = own.encode(found.texts)[found.codes[named]]
         parts, used = content_of(columns, owners, len(own), options)
         title = find(table.columns, *TITLE_NAMES)
         titles = texts(table[title][named]).groupby(owners).max().to_numpy(object) if title else None
+        dates = _available_from(table[dated][named], owners, len(own), log) if dated else None
     note = f"--items describes {described:,} of the log's {len(logged):,} items, and {len(own) - described:,} more"
     notes = [f"{note}: {used}." if parts else f"{note}, but no two items have anything in common."]
     if options.text_model and "text" not in parts:
         notes.append("--text-model is not used: --items has no column of text, such as a title or a description.")
     if len(own) < len(owners):
         notes.append(f"--items has {len(owners):,} rows for {len(own):,} items. The rows of one item are merged.")
-    return _ItemTable(own.ids, parts, titles, notes)
+    if len(own) > described and dates is None:
+        notes.append(f"Validation offers no item before its first event, unless a column {AVAILABLE_FROM} dates it.")
+    return _ItemTable(own.ids, parts, titles, dates, notes)
+
+
+def _available_from(column: pd.Series, owners: np.ndarray, size: int, log: Log) -> np.ndarray | None:
+    """Each item's earliest date, or UNDATED. None if the column is empty."""
+    times, clock = read_times(column, log.options), log.events.schema.clock
+    given = times.values != NO_TIME
+    if not given.any():
+        return None
+    if times.clock != clock:
+        wanted = {"date": "dates", "counter": "plain numbers", "none": "no times"}[clock]
+        raise UsageError(f"{column.name!r} must count time as the log does, which has {wanted}. Mend it, or drop it.")
+    earliest = pd.Series(times.values[given]).groupby(owners[given]).min()
+    return earliest.reindex(range(size), fill_value=UNDATED).to_numpy()
 
 
 def _is_row_number(name: str) -> bool:

@@ -42,7 +42,7 @@ def split_clicks(events: Events) -> Fold:
     targets[users], query_times[users] = events.items[rows], events.times[rows]
     visible = events.where(~asked[owners] | (events.items != targets[owners]))
     visible = replace(visible, traits={**events.traits, QUERY_TIME: query_times})
-    return Fold(visible, HeldOut(queries_of(visible, users), targets[users]))
+    return Fold.of(visible, HeldOut(queries_of(visible, users), targets[users]))
 
 
 def phase_copies(events: Events) -> list[np.ndarray]:

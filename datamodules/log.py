@@ -30,3 +30,5 @@ class Log:
     """What kind of file it was taken for."""
     titles: np.ndarray = field(default_factory=lambda: np.array([], dtype=object))
     """By item code, where `--items` has a title or name column: the empty text for an item that has none."""
+    has_item_table: bool = False
+    """Whether `--items` was given."""

@@ -19,7 +19,13 @@ def _spellings(plain: str, with_id: str) -> list[str]:
 # Folded, and the likeliest first.
 SESSIONS = _spellings("session utrip trip sequence", "seq traj trajectory journey visit")
 USERS = _spellings("user customer visitor", "u client member shopper reviewer person account")
-ITEMS = _spellings("item product sku asin poi city", "i article movie track song video book venue place location hotel")
+GOODS = _spellings("item product sku asin poi", "i")
+"""Names for one and the same thing, where a table has several."""
+WORKS = _spellings("", "article movie track song video book")
+PLACES = _spellings("", "venue place location hotel")
+CITIES = _spellings("city", "")
+ITEMS = [*GOODS, *WORKS, *PLACES, *CITIES]
+TRIP_WORDS = {"trip", "trips", "utrip", "tripid", "utripid", "traj", "trajid", "trajectory", "trajectoryid"}
 MOMENTS = ["timestamp", "datetime", "eventtime", "eventtimestamp", "ts", "unixtime", "createdat", "starttime"]
 DAYS = ["date", "eventdate", "checkin", "checkindate"]
 COUNTERS = ["timeframe", "order", "step"]
@@ -33,6 +39,11 @@ _TIME_LIKE = re.compile(
 def fold(name: object) -> str:
     """A name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", str(name)).casefold()
+
+
+def words_of(name: str) -> list[str]:
+    """The words of `tripId`, `TRIP_ID` or `Trip ID`, in lower case."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
 def find(columns: Iterable[str], *names: str) -> str | None:
@@ -74,7 +85,7 @@ class Roles:
 
     @property
     def are_trips(self) -> bool:
-        return any(word in fold(self.sequence) for word in ("trip", "traj"))
+        return _names_trips(self.sequence)
 
     @classmethod
     def of(cls, columns: Sequence[str], options: DataOptions) -> "Roles":
@@ -87,7 +98,7 @@ class Roles:
         if options.session_gap:
             sequence = user = user or sequence or find(free, *USERS, *SESSIONS)
         sequence = sequence or find(free, *SESSIONS) or user or find(free, *USERS)
-        item = item or find(free, *ITEMS)
+        item = item or _usual_item([column for column in free if column != sequence], sequence)
         if sequence is None or item is None:
             flags = " and ".join(f"--{flag}" for flag, found in (("sequence", sequence), ("item", item)) if not found)
             raise UsageError(f"The columns are {listed(columns)}. Say which to use with {flags}.")
@@ -102,6 +113,31 @@ def time_names(columns: Sequence[str], options: DataOptions) -> list[str]:
     if not options.time or options.time == ROW_ORDER:
         return []
     return [options.time] if find(columns, options.time) else options.time.split(",")
+
+
+def _names_trips(name: str | None) -> bool:
+    return not TRIP_WORDS.isdisjoint(words_of(name or ""))
+
+
+def _usual_item(columns: Sequence[str], sequence: str | None) -> str | None:
+    """A place is the item only where no product or work is, since it often just says where an event happened."""
+    if goods := find(columns, *GOODS):
+        vague = fold(goods) in ("item", "product")  # as likely a label of the work as its id
+        plausible = [goods, *_all_of(columns, WORKS if vague else [])]
+    else:
+        plausible = _all_of(columns, WORKS) or _all_of(columns, [*PLACES, "cityid"]) or _all_of(columns, CITIES)
+    if len(plausible) == 1 and fold(plausible[0]) in CITIES and not _names_trips(sequence):
+        ids = [column for column in columns if words_of(column)[1:][-1:] == ["id"]]
+        plausible += [column for column in ids if fold(column) not in USUAL]
+    if len(plausible) > 1:
+        raise UsageError(
+            f"Is {' or '.join(map(repr, plausible))} the item to predict? Pass --item {plausible[0]!r}, say."
+        )
+    return plausible[0] if plausible else None
+
+
+def _all_of(columns: Sequence[str], names: Sequence[str]) -> list[str]:
+    return [column for name in names if (column := find(columns, name))]
 
 
 def _usual_times(columns: Sequence[str]) -> list[str]:

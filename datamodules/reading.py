@@ -1,6 +1,6 @@
 """`read_log`: whatever a user brings, to a log."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +15,9 @@ from datamodules.headers import LINES, is_numbered, no_header
 from datamodules.items import with_items
 from datamodules.kdd import is_kdd_folder, read_kdd
 from datamodules.log import Log
-from datamodules.names import USERS, USUAL, Roles, find, flagged, fold, listed, time_names
+from datamodules.names import CITIES, USERS, USUAL, Roles, find, flagged, fold, listed, time_names
 from datamodules.options import Column, DataOptions
-from datamodules.rows import Rows, read_rows, select, shared_sequences
+from datamodules.rows import Rows, check_place_is_item, read_rows, select, shared_sequences
 from datamodules.synthetic import demo_trips
 from datamodules.tables import Source, read_table
 from datamodules.text import about
@@ -31,26 +31,28 @@ def read_log(
     *,
     items: Source | None = None,
     vocabulary: Vocabulary | None = None,
+    remembered: Collection[str] = (),
 ) -> Log:
     """Reads a table, a file of lines, a contest's folder or, for None, the built-in synthetic trips.
 
-    `columns` are the side columns to keep. With a fitted run's `vocabulary`, items that it lacks are UNKNOWN, and
-    `options` are defaults: one that names a column which is not there is passed over. `items` are for a new run.
+    `columns` are the side columns to keep. With a fitted run's `vocabulary`, items that it lacks are UNKNOWN.
+    `remembered` names the options that come from that run: one whose column is not there is passed over.
+    `items` are for a new run.
     """
     for name, given in (("data", source), ("items", items)):
         if not isinstance(given, str | Path | pd.DataFrame | None):
             raise UsageError(f"The {name} must be a path or a pandas DataFrame, not a {type(given).__name__}.")
     if isinstance(source, str | Path) and is_kdd_folder(Path(source)):
-        log = _read_kdd(Path(source), options, columns, vocabulary)
+        log = _read_kdd(Path(source), _without(options, remembered), columns, vocabulary)
     else:
         with about(source if isinstance(source, str | Path) else _name_of(source)):
-            log = _read_rows(source, options, columns, vocabulary)
+            log = _read_rows(source, options, columns, vocabulary, remembered)
     pa.default_memory_pool().release_unused()  # NumPy could not reuse what Arrow keeps
     return log if items is None else with_items(log, items)
 
 
 def _read_kdd(folder: Path, options: DataOptions, columns: Mapping[str, Column], vocabulary: Vocabulary | None) -> Log:
-    if vocabulary is None and (flagged(options) or options.session_gap or options.where):
+    if flagged(options) or options.session_gap or options.where:
         raise UsageError(
             f"{folder} is in the KDD Cup layout, which takes no column flags. Drop them, or name one file."
         )
@@ -61,12 +63,15 @@ def _read_kdd(folder: Path, options: DataOptions, columns: Mapping[str, Column],
 
 
 def _read_rows(
-    source: Source | None, options: DataOptions, columns: Mapping[str, Column], vocabulary: Vocabulary | None
+    source: Source | None,
+    options: DataOptions,
+    columns: Mapping[str, Column],
+    vocabulary: Vocabulary | None,
+    remembered: Collection[str],
 ) -> Log:
     table = _open(source, options, lenient=vocabulary is not None)
     form, notes = table.attrs["form"], list(table.attrs.get("notes", []))
-    if vocabulary is not None:
-        options = _applicable(options, list(table.columns), [] if form == LINES else notes)
+    options = _applicable(options, remembered, list(table.columns), [] if form == LINES else notes)
     table = booking.hide_last_stops(table)
     if contest := booking.is_booking(table) and booking.agrees(options):
         form = f"Booking.com layout, {form}"
@@ -78,10 +83,12 @@ def _read_rows(
         notes.append(
             f"Taking {roles.sequence!r} as the sequence and {roles.item!r} as the item, in the order of {order}."
         )
+    if not options.item and fold(roles.item) in CITIES and not roles.are_trips:
+        check_place_is_item(table, roles)
     notes += shared_sequences(table, roles)
     rows = read_rows(select(table, options.where), roles, options, columns, notes)
     del table
-    gap = options.session_gap if roles.times or vocabulary is None else None
+    gap = options.session_gap if roles.times or "session_gap" not in remembered else None
     rows = arrange(cut_into_trips(rows, gap) if gap else rows, notes)
     vocabulary = Vocabulary.of(rows.items.texts) if vocabulary is None else vocabulary
     events = to_events(rows, vocabulary, columns, trips=contest or bool(gap) or roles.are_trips)
@@ -116,16 +123,22 @@ def _open(source: Source | None, options: DataOptions, lenient: bool) -> pd.Data
     return table
 
 
-def _applicable(options: DataOptions, columns: list[str], notes: list[str]) -> DataOptions:
-    """A run's flags, less those that this file has no column for."""
+def _without(options: DataOptions, names: Collection[str]) -> DataOptions:
+    return DataOptions(**options.model_dump(exclude=set(names)))
+
+
+def _applicable(options: DataOptions, remembered: Collection[str], columns: list[str], notes: list[str]) -> DataOptions:
+    """The flags, less the remembered ones that this file has no column for."""
     named = {flag: [name] for flag in ("sequence", "item", "user") if (name := getattr(options, flag))}
     named["time"] = time_names(columns, options)
-    absent = [flag for flag, names in named.items() if not all(find(columns, name) for name in names)]
-    where = [condition for condition in options.where if find(columns, condition.partition("=")[0])]
+    absent = [flag for flag, names in named.items() if flag in remembered and not all(find(columns, n) for n in names)]
+    where = options.where
+    if "where" in remembered:
+        where = [condition for condition in where if find(columns, condition.partition("=")[0])]
     passed = [f"--{flag} {getattr(options, flag)}" for flag in absent]
     if passed := passed + [f"--where {condition}" for condition in options.where if condition not in where]:
         notes.append(f"Passed over {', '.join(passed)}: there is no such column.")
-    cut = "user" not in absent or find(columns, *USERS)
+    cut = "session_gap" not in remembered or "user" not in absent or find(columns, *USERS)
     gap = options.session_gap if cut else None
     return options.model_copy(update=dict.fromkeys(absent) | {"where": where, "session_gap": gap})
 

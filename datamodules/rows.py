@@ -8,10 +8,12 @@ import numpy as np
 import pandas as pd
 
 from datamodules.cells import Labels, labels, numbers, place_of, texts, vectors
+from datamodules.duplicates import duplicates
 from datamodules.errors import UsageError
 from datamodules.events import Arrays, pick
 from datamodules.names import USERS, Roles, fold, listed, need
 from datamodules.options import TIME, Column, DataOptions
+from datamodules.strays import stray_dates
 from datamodules.times import NO_TIME, Times, is_time_of_day, read_times, times_of_day
 
 SAMPLED_ROWS = 20_000
@@ -80,6 +82,17 @@ def shared_sequences(table: pd.DataFrame, roles: Roles) -> list[str]:
     ]
 
 
+def check_place_is_item(table: pd.DataFrame, roles: Roles) -> None:
+    """A city that stays the same through most sequences is where the person lives, and nothing to predict."""
+    head = table.head(SAMPLED_ROWS)
+    cities = texts(head[roles.item]).groupby(texts(head[roles.sequence]).array)
+    if (cities.nunique()[cities.size() > 2] == 1).mean() > 0.5:
+        raise UsageError(
+            f"Most sequences keep to one {roles.item!r}, so it is hardly the item to predict. "
+            f"The columns are {listed(table.columns)}. Say which to use with --item."
+        )
+
+
 def read_rows(
     table: pd.DataFrame, roles: Roles, options: DataOptions, columns: Mapping[str, Column], notes: list[str]
 ) -> Rows:
@@ -104,7 +117,22 @@ def read_rows(
         people = labels(table[roles.user])
         users = np.where(people.codes >= 0, people.keys(), sequences.keys())  # nobody's sequences share no user
     rows = Rows(sequences, items, times, ties, users, sides, table.index)
-    return rows.drop(rows.times.values == NO_TIME, "without a time", notes)
+    if not roles.times:
+        return rows
+    timeless = times.values == NO_TIME
+    again = duplicates(table, sequences.codes, items.codes, [times.values, *ties]) & ~timeless
+    rows = rows.drop(again, "with the sequence, item and time of an earlier one", notes)
+    return _without_strays(rows.drop(timeless[~again], "without a time", notes), notes)
+
+
+def _without_strays(rows: Rows, notes: list[str]) -> Rows:
+    """A coming event has no item, and may lie as far ahead as the user likes."""
+    happened = rows.items.codes >= 0
+    if rows.times.clock != "date" or not happened.any():
+        return rows
+    strays = np.zeros(len(happened), bool)
+    strays[happened] = stray_dates(rows.times.values[happened])
+    return rows.drop(strays, "with a stray time, far from all the others", notes)
 
 
 def side_column(values: pd.Series, column: Column, options: DataOptions, event_times: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from datamodules.batches import Batch, make_batch
-from datamodules.encoder import OPTIONAL, Encoder, Shape
+from datamodules.encoder import OPTIONAL, Encoder, Shape, reverses
 from datamodules.errors import UsageError
 from datamodules.events import Events, spans
 from datamodules.input_options import InputOptions
@@ -35,8 +35,7 @@ class Step(NamedTuple):
 
 def reversed_copies(events: Events, options: InputOptions) -> Events:
     """Finished sequences backwards, rows whole. A copy keeps its key, and is made after the split, in its fold."""
-    wanted = events.schema.trips if options.reverse is None else options.reverse
-    chosen = np.flatnonzero(finished(events) & (events.lengths >= 2) & wanted)
+    chosen = np.flatnonzero(finished(events) & (events.lengths >= 2) & reverses(events, options))
     lengths = events.lengths[chosen]
     return events.gather(chosen, -spans(1 - events.offsets[chosen + 1], lengths), lengths)
 

@@ -1,6 +1,8 @@
 """A column of dates, epochs or counters, to int64."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ import pandas as pd
 from datamodules.cells import bad_cell, not_a_number, present, try_numbers
 from datamodules.errors import UsageError, unknown
 from datamodules.options import DataOptions
+from datamodules.strays import EDGE_SHARE
 
 NO_TIME = np.iinfo(np.int64).min
 SECOND = 10**9
@@ -17,6 +20,10 @@ SCALES = DURATIONS | {"count": SECOND, "fraction": 10**18}
 """What one unit of a numeric time is stored as."""
 FIRST_EPOCH = 10**17
 """March 1973. Numbers that would fall before it are counters."""
+PLACEHOLDERS = (0, -1)
+"""What programs write for a date that they do not know. Among dates they are read as 1970, and so as strays."""
+_WRITTEN_PLACEHOLDERS = r"0|-1|0000-00-00(?:[ T]00:00:00)?"
+_DATE_LIMITS = pd.Timestamp("1678-01-01", tz="UTC"), pd.Timestamp("2261-12-31 23:59:59", tz="UTC")
 
 _UNIT_WORDS = {
     "ns": "ns|nanos|nanoseconds?", "us": "us|micros|microseconds?", "ms": "ms|millis|milliseconds?",
@@ -57,10 +64,13 @@ def read_times(column: pd.Series, options: DataOptions) -> Times:
         return Times(column.astype("timedelta64[ns]").to_numpy().view(np.int64), "counter", "s")
     patterned = "%" in (options.time_format or "")
     if not patterned and (counted := try_numbers(column, options.decimal)) is not None:
-        return _from_numbers(counted, options.time_unit and unit_named(options.time_unit))
+        read = partial(_from_numbers, unit=options.time_unit and unit_named(options.time_unit))
+        return _with_placeholders(read, counted, counted.isin(PLACEHOLDERS).to_numpy(bool))
     codes, distinct = present(column).factorize()
     firsts = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
-    times = _from_text(pd.Series(distinct, column.index[firsts], name=column.name), options.time_format)
+    written = pd.Series(distinct, column.index[firsts], name=column.name)
+    read = partial(_from_text, form=options.time_format)
+    times = _with_placeholders(read, written, written.str.fullmatch(_WRITTEN_PLACEHOLDERS).to_numpy(bool))
     return times._replace(values=np.append(times.values, NO_TIME)[codes])
 
 
@@ -95,6 +105,15 @@ def read_gap(gap: str, times: Times) -> int:
     return round(float(found[1]) * SCALES[unit])
 
 
+def _with_placeholders(read: Callable[[pd.Series], Times], column: pd.Series, placeholders: np.ndarray) -> Times:
+    """The other values decide how the column is read. Unless they are dates, 0 and -1 are numbers like any."""
+    if placeholders.any() and not placeholders.all() and (times := read(column[~placeholders])).clock == "date":
+        values = np.zeros(len(column), np.int64)
+        values[~placeholders] = times.values
+        return times._replace(values=values)
+    return read(column)
+
+
 def _from_numbers(column: pd.Series, unit: str | None) -> Times:
     rough = column.to_numpy(np.float64, na_value=np.nan)
     valid = np.isfinite(rough)
@@ -118,15 +137,17 @@ def _from_numbers(column: pd.Series, unit: str | None) -> Times:
         unit = unit or (last_word if last_word in DURATIONS else None)
         unit = unit or ("fraction" if not whole and np.abs(seen).max() <= 1 else "count")
     scale = SCALES[unit]
-    if (beyond := valid & (np.abs(rough) * scale > 9.2e18)).any():
-        raise bad_cell(column, beyond, f"is out of range for times in {unit!r}. Use one unit, or pass --time-unit.")
     dated = unit in DURATIONS and middle * scale >= FIRST_EPOCH
+    beyond = valid & (np.abs(rough) * scale > 9.2e18)
+    if beyond.mean() > (EDGE_SHARE if dated else 0):
+        raise bad_cell(column, beyond, f"is out of range for times in {unit!r}. Use one unit, or pass --time-unit.")
     if pd.api.types.is_integer_dtype(column.dtype):
         values = column.to_numpy(np.int64, na_value=0) * scale
     else:
-        fractions, wholes = np.modf(np.where(valid, rough, 0))
+        fractions, wholes = np.modf(np.where(valid & ~beyond, rough, 0))
         grain = 1000 if dated and scale >= 1000 else 1  # a float holds an epoch to the microsecond
         values = wholes.astype(np.int64) * scale + np.rint(fractions * (scale // grain)).astype(np.int64) * grain
+    values[beyond] = _DATE_LIMITS[1].value  # strays, such as 9999999999
     return Times(np.where(valid, values, NO_TIME), "date" if dated else "counter", unit)
 
 
@@ -201,6 +222,10 @@ def _parse(text: pd.Series, pattern: str) -> pd.Series:
 
 
 def _nanoseconds(column: pd.Series, dates: pd.Series) -> np.ndarray:
-    if (beyond := ((dates.dt.year < 1678) | (dates.dt.year > 2261)).fillna(False)).any():
+    """A few dates such as 9999-12-31 become the nearest that can be stored, and stay strays."""
+    beyond = ((dates.dt.year < 1678) | (dates.dt.year > 2261)).fillna(False)
+    if beyond.mean() >= 0.5:
         raise bad_cell(column, beyond, "is not between the years 1678 and 2261.")
+    if beyond.any():
+        dates = dates.clip(*_DATE_LIMITS)
     return dates.astype("datetime64[ns, UTC]").dt.tz_localize(None).to_numpy(copy=True).view(np.int64)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from nextstop.run import Run, load
     from nextstop.sweeping import sweep
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Run", "UsageError", "blend", "fit", "load", "report", "sweep"]
 
 _HOMES = {

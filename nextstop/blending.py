@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from safetensors.numpy import load_file
 
 from datamodules.errors import UsageError
 from datamodules.events import Events
@@ -41,8 +40,9 @@ def blend(
     table, lists = first.held_out()[0], {name: run.held_out()[1] for name, run in members.items()}
     table = table.loc[:, ~table.columns.str.startswith("rank:")]
     targets = table["target"].to_numpy()
+    specs = {name: load_spec(run.path / "config.yaml") for name, run in members.items()}
     config = BlendConfig(
-        members={name: load_spec(run.path / "config.yaml").config for name, run in members.items()},
+        members={name: spec.config for name, spec in specs.items()},
         weights=dict(zip(names, weights, strict=True)) if weights else None,
     )
 
@@ -85,7 +85,8 @@ def blend(
         }
         changes = {"name": "blend", "model": model.key, "needs": sorted(model.needs()), "stages": {"blend": model.key}}
         settings = yaml.safe_load((first.path / "config.yaml").read_bytes())["run"]
-        marks = load_file(first.path / "trained.safetensors")["marks"]
+        settings |= {"items": True} if any(spec.had_items for spec in specs.values()) else {}
+        marks = first.trained_marks()
         arrays = {name: form for run in opened for name, form in run.record.arrays.items()}
         columns = {name: column for run in opened for name, column in run.record.events.columns.items()}
         schema = first.record.events.model_copy(update={"columns": columns})

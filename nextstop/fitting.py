@@ -5,12 +5,14 @@ import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from datamodules.errors import UsageError
+from datamodules.booking import DERIVED, without_trip_columns
+from datamodules.errors import OutOfTime, UsageError
 from datamodules.events import Events, Fold, fingerprint
 from datamodules.log import Log
 from datamodules.options import DataOptions
@@ -19,10 +21,11 @@ from datamodules.splits import allows_repeats, default_split, split
 from datamodules.tables import Source
 from nextstop import folder as run_folder
 from nextstop.cluster import Cluster, launched_place
-from nextstop.context import FitContext, Job, Rules, better_finished, progress_of
+from nextstop.context import FitContext, Job, Rules
 from nextstop.leaderboard import Leaderboard, within_time
 from nextstop.machine import using_threads
 from nextstop.monitor import Monitor
+from nextstop.plan import plan_of
 from nextstop.plugins import load_plugins
 from nextstop.processes import Team
 from nextstop.record import Record, label_of, write_run
@@ -32,13 +35,17 @@ from nextstop.specs import Overrides, Spec, dump_spec, load_spec
 from nextstop.tracking import Tracker, check_login, tracking
 from nextstop.trained import marks_of
 from ranking.blend import mean_of
+from zoo.config import ModelConfig
 from zoo.contract import Model
-from zoo.metrics import Metric
+from zoo.metrics import FEWEST_SCORED, Metric
 from zoo.store import Store
 
 CONTEST_METRICS = {"booking": "hr@4", "kdd": "ndcg@50"}
 BASELINES = ("transitions", "last_stop", "popularity")
-VALIDATION_SHARE = 0.6
+STAND_IN = "transitions"
+"""It answers for a model that has no time to train."""
+VALIDATION_SHARE = 0.55
+REFIT_SHARE = 0.35
 SCORING_SHARE = 0.3
 SAVING_SHARE = 0.08
 
@@ -63,7 +70,7 @@ def fit(
     Without `out`, the run lives in a temporary folder until `Run.save` copies it.
     """
     started = time.time()
-    spec, settings = prepare(model, overrides, epochs, plugins, flags)
+    spec, settings = prepare(model, overrides, epochs, plugins, flags, items)
     with ExitStack() as stack:
         team = Team(settings.devices)
         if place := launched_place():
@@ -75,8 +82,7 @@ def fit(
         path = Path(temporary.name, spec.name) if temporary else Path(str(out))
         stack.enter_context(using_threads(settings.threads))
         folder = stack.enter_context(run_folder.writing(path, resume, overwrite))
-        log = read_log(data, settings.part(DataOptions), spec.config.columns(), items=items)
-        rules = rules_for(log.events, settings)
+        log, rules = read_for_training(data, items, spec, settings)
         tracker = stack.enter_context(tracking(settings.wandb, f"{path.name}-{time.strftime('%Y%m%d-%H%M%S')}", folder))
         monitor = Monitor(folder / "logs", tracker, quiet)
         stack.enter_context(monitor.running())
@@ -89,11 +95,18 @@ def fit(
 
 
 def prepare(
-    model: str | Path, overrides: Overrides, epochs: int | None, plugins: Iterable[str | Path], flags: dict[str, Any]
+    model: str | Path,
+    overrides: Overrides,
+    epochs: int | None,
+    plugins: Iterable[str | Path],
+    flags: dict[str, Any],
+    items: Source | None,
 ) -> tuple[Spec, Settings]:
     """All that can be checked before the data is read."""
     load_plugins(plugins)
     spec = load_spec(model, overrides)
+    if spec.had_items and items is None:
+        raise UsageError(f'{model} was fitted with an item table. Pass --items again, or --items "" to do without.')
     if epochs is not None:
         if epochs < 1:
             raise UsageError("--epochs must be at least 1.")
@@ -103,6 +116,17 @@ def prepare(
         Metric.parse(settings.metric)
     check_login(settings.wandb)
     return spec, settings
+
+
+def read_for_training(data: Source | None, items: Source | None, spec: Spec, settings: Settings) -> tuple[Log, Rules]:
+    taken_back = isinstance(items, str) and not items
+    log = read_log(data, settings.part(DataOptions), spec.config.columns(), items=None if taken_back else items)
+    rules = rules_for(log.events, settings)
+    if rules.split == "time" and log.events.schema.layout == "booking":
+        if wanted := sorted(DERIVED.keys() & spec.config.columns().keys()):
+            raise UsageError(f"{wanted[0]} tells of a trip's future, so --split time cannot use it. Take it out.")
+        log = replace(log, events=without_trip_columns(log.events))
+    return log, rules
 
 
 def rules_for(events: Events, settings: Settings) -> Rules:
@@ -130,11 +154,11 @@ def folds_for(events: Events, rules: Rules, n_folds: int) -> list[Fold]:
     return folds
 
 
-def run_settings(rules: Rules, settings: Settings) -> dict[str, Any]:
+def run_settings(rules: Rules, settings: Settings, log: Log) -> dict[str, Any]:
     """The `run` section of a resolved spec. Columns that were recognised are left to be recognised again."""
-    return (
-        rules.as_settings() | {"folds": settings.folds} | settings.part(DataOptions).model_dump(exclude_defaults=True)
-    )
+    column_flags = settings.part(DataOptions).model_dump(exclude_defaults=True)
+    items = {"items": True} if log.has_item_table else {}
+    return rules.as_settings() | {"folds": settings.folds} | column_flags | items
 
 
 def _fit_and_write(
@@ -142,9 +166,14 @@ def _fit_and_write(
 ) -> Model:
     job, rules, events = context.job, context.job.rules, log.events
     folds = folds_for(events, rules, settings.folds)
-    for line in [*log.notes, *_plan(spec, log, rules, folds)]:
+    notes = list(log.notes)
+    if 0 < (n_queries := sum(len(fold.held_out) for fold in folds)) < FEWEST_SCORED:
+        notes.append(f"No score is given: it takes {FEWEST_SCORED} held-out queries, and this split has {n_queries}.")
+        folds = []
+    for line in [*notes, *plan_of(spec, log, rules, folds)]:
         context.say(line)
-    run = run_settings(rules, settings)
+    run = run_settings(rules, settings, log)
+    refit_seconds = REFIT_SHARE * (context.deadline - time.time())
     board = Leaderboard(spec.name, rules.metric, len(log.vocabulary))
     baselines = {name: load_spec(name).config for name in BASELINES if name != spec.name}
     models = []
@@ -155,7 +184,7 @@ def _fit_and_write(
             tracker.start(f"{spec.name}-{stage}" if len(folds) > 1 else spec.name, config)
         if fold:
             share = 1 / (len(folds) - index) if len(folds) > 1 else VALIDATION_SHARE
-            models.append(context.fit(stage, spec.config, fold.visible, share=0.9 * share))
+            models.append(_fit_or_stand_in(context, stage, spec.config, fold.visible, 0.9 * share))
             simple = {name: context.fit(f"{stage}/{name}", config, fold.visible) for name, config in baselines.items()}
             seconds = SCORING_SHARE * share * (context.deadline - time.time())
             folds[index] = within_time(fold, [models[-1], *simple.values()], seconds)
@@ -171,15 +200,11 @@ def _fit_and_write(
     if len(models) > 1:
         final = mean_of(models, folds, events.counts)
     elif models:
-        final = models[0]
-        if time.time() < context.deadline:
-            final = better_finished(context.fit("refit", final.settled(), events), final)
-        if final is models[0]:
-            context.say("The time limit left no room for the refit, so the validated model is the one saved.")
+        final = context.with_at_least(refit_seconds).fit("refit", models[0].settled(), events, refit=True)
     else:
-        final = context.fit("fit", spec.config, events)
-    if progress_of(final) < 1:
-        context.say("The time limit cut the training short.")
+        final = _fit_or_stand_in(context, "fit", spec.config, events)
+    if job.cut_short:
+        context.give_notice("The time limit cut the training short.")
     job.store.save(final)
     job.store.keep_only({final.key, *job.used})
     histories = [fold.held_out.queries.history for fold in folds]
@@ -198,10 +223,10 @@ def _fit_and_write(
     metrics |= {
         "model": spec.name,
         "data": log.name,
-        "label": label_of(spec.config, rules.split),
+        "label": label_of(spec.config, rules.split if folds else "none"),
         **rules.as_settings(),
         "facts": facts_of(models[0] if models else final),
-        "fallbacks": _fallbacks(models or [final]),
+        "fallbacks": [*job.notices, *_fallbacks(models or [final])],
         "seconds": _seconds(job) | {"total": time.time() - started},
     }
     if tracker:
@@ -209,8 +234,18 @@ def _fit_and_write(
         tracker.summarise(overall, every_run=True)
     titles = log.titles if len(log.titles) else ""
     items = pd.DataFrame({"item_id": log.vocabulary.ids, "events": events.counts, "title": titles})
+    if events.available_from is not None:
+        items["exists"] = events.existing(undated=True)
     write_run(job.folder, record, dump_spec(spec.config, run), metrics, items, marks_of(events))
     return final
+
+
+def _fit_or_stand_in(context: FitContext, stage: str, config: ModelConfig, events: Events, share: float = 1) -> Model:
+    try:
+        return context.fit(stage, config, events, share=share)
+    except OutOfTime:
+        context.give_notice(f"In {stage}, {STAND_IN} answers in place of the model, which had no time to train.")
+        return context.fit(stage, load_spec(STAND_IN).config, events)
 
 
 def facts_of(model: Model) -> dict[str, Any]:
@@ -232,16 +267,3 @@ def _seconds(job: Job) -> dict[str, float]:
             seconds[stage] = facts.get("seconds", 0.0)
             seconds |= {f"{stage}/{step}": own for step, own in facts.get("own_seconds", {}).items()}
     return seconds
-
-
-def _plan(spec: Spec, log: Log, rules: Rules, folds: list[Fold]) -> list[str]:
-    events, n_queries = log.events, sum(len(fold.held_out) for fold in folds)
-    steps = {
-        "none": "fit on all events, with nothing held out",
-        "folds": f"fit {len(folds)} folds, score {n_queries:,} held-out queries, save the mean of the fold models",
-    }.get(rules.split, f"fit, score {n_queries:,} held-out queries, refit on all events")
-    return [
-        f"Data: {log.name}: {len(events):,} events, {events.n_sequences:,} sequences, {events.n_items:,} items",
-        f"Plan: {spec.name}, split {rules.split}: {steps}. Choices go by {rules.metric} on inner folds; "
-        f"repeats are {'allowed' if rules.repeats else 'excluded'}.",
-    ]

@@ -18,7 +18,7 @@ from datamodules.vocabulary import positions_in
 from ranking.kdd_metric import fold_scores
 from ranking.mixing import correlation
 from zoo.contract import Model
-from zoo.metrics import CUT_OFFS, DEPTH, Metric, interval, ranks_of, summarise
+from zoo.metrics import CUT_OFFS, DEPTH, Metric, interval, ranks_of, score_interval, summarise
 from zoo.topk import Ranking
 
 BARE = "on bare lists of items"
@@ -99,7 +99,7 @@ class Leaderboard:
             rows[name] = {
                 "role": self.roles[name],
                 "scores": self._scores(ranking.items, table) | self.contest_scores.get(name, {}),
-                "interval": interval(gains),
+                "interval": score_interval(gains),
                 "lead_interval": interval(own - gains),
             }
         table.assign(**{f"rank:{name}": rank.astype(np.float32) for name, rank in ranks.items()}).to_parquet(

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+OUT_OF_MEMORY_WORDS = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
 @contextmanager
@@ -36,6 +37,6 @@ def tune_process() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch raises a plain RuntimeError on a CPU, and a class of its own on a GPU."""
+    """torch has a class for it on a GPU, but a CPU, CUDA itself and cuBLAS say so only in words."""
     named = type(error).__name__ == "OutOfMemoryError"
-    return isinstance(error, MemoryError) or named or "can't allocate memory" in str(error)
+    return isinstance(error, MemoryError) or named or any(words in str(error) for words in OUT_OF_MEMORY_WORDS)

@@ -4,12 +4,12 @@ import importlib.util
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
 from datamodules.errors import UsageError
-from datamodules.events import fingerprint
 
-loaded: dict[Path, str] = {}
-"""Each plugin of this process, with a fingerprint of its text."""
+loaded: dict[Path, ModuleType] = {}
+"""The plugins of this process."""
 
 
 def load_plugins(paths: Iterable[str | Path]) -> None:
@@ -22,4 +22,4 @@ def load_plugins(paths: Iterable[str | Path]) -> None:
             raise UsageError(f"The plugin {path} is not a Python file.")
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        loaded[path] = fingerprint({}, path.read_bytes().hex())
+        loaded[path] = module

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from datamodules.errors import Diverged, UsageError
+from datamodules.errors import Diverged, OutOfTime, UsageError
 from datamodules.events import Events, HeldOut
 from datamodules.kernels import thread_count
 from datamodules.options import Options
@@ -36,6 +36,7 @@ class Work(Options):
     key: str
     seed: int
     deadline: float | None
+    refit: bool
     plugins: list[Path]
 
 
@@ -135,7 +136,7 @@ def supervise(workers: list[subprocess.Popen], listener: Listener | None) -> Non
 
     for process in workers:
         threading.Thread(target=end_all_if_fails, args=[process], daemon=True).start()
-    errors: dict[str, Callable[[str], Exception]] = {"UsageError": UsageError, "Diverged": Diverged}
+    errors: dict[str, Callable[[str], Exception]] = {kind.__name__: kind for kind in (UsageError, Diverged, OutOfTime)}
     for process in workers:
         for method, *arguments in map(json.loads, process.stdout or []):
             if method == "raise":

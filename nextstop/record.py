@@ -13,10 +13,14 @@ from datamodules.events import Schema, save_arrays
 from datamodules.options import Column, DataOptions, Options, SplitName
 from nextstop import __version__
 from nextstop.folder import RECORD, partial_of
+from zoo.checksums import seal
 from zoo.config import ModelConfig
 
 FORMAT = 1
 SWEEP_RESULTS = "sweep.json"
+DESCRIPTION_FILES = (RECORD, "metrics.json", "items.parquet")
+HELD_OUT_FILES = ("held_out.parquet", "held_out.safetensors")
+TRAINED_FILE = "trained.safetensors"
 
 
 class Record(Options):
@@ -48,12 +52,13 @@ def label_of(config: ModelConfig, split: SplitName) -> str:
 def write_run(
     folder: Path, record: Record, spec: str, metrics: Mapping[str, Any], items: pd.DataFrame, marks: np.ndarray
 ) -> None:
-    """`items` has a row for each item code: `item_id`, `events` and `title`."""
+    """`items` has a row for each item code: `item_id`, `events`, `title` and, where some have dates, `exists`."""
     (folder / "config.yaml").write_text(spec, "utf-8")
     (folder / "metrics.json").write_text(json.dumps(metrics, indent=1))
     items.to_parquet(folder / "items.parquet")
-    save_arrays({"marks": np.sort(marks, axis=None)}, folder / "trained.safetensors")
+    save_arrays({"marks": np.sort(marks, axis=None)}, folder / TRAINED_FILE)
     (folder / RECORD).write_text(record.model_dump_json(indent=1), "utf-8")
+    seal(folder, [*DESCRIPTION_FILES, *HELD_OUT_FILES, TRAINED_FILE])  # config.yaml is the user's to edit
 
 
 def read_record(folder: Path) -> Record:

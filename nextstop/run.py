@@ -14,10 +14,11 @@ import pandas as pd
 import pyarrow as pa
 from safetensors.numpy import load_file
 
-from datamodules.cells import text_of
-from datamodules.errors import UsageError
+from datamodules.cells import is_list, text_of
+from datamodules.errors import UsageError, unknown
 from datamodules.events import Queries
 from datamodules.histories import queries_from_lists
+from datamodules.items import read_item_list
 from datamodules.log import Log
 from datamodules.options import TIME, DataOptions
 from datamodules.reading import read_log
@@ -26,18 +27,22 @@ from datamodules.tables import Source
 from datamodules.top_lists import TopLists
 from datamodules.vocabulary import UNKNOWN, Vocabulary
 from nextstop import folder as run_folder
+from nextstop.machine import is_out_of_memory
 from nextstop.monitor import say
 from nextstop.plugins import load_plugins
-from nextstop.record import read_record
+from nextstop.record import DESCRIPTION_FILES, HELD_OUT_FILES, TRAINED_FILE, read_record
 from nextstop.settings import MOST_RECOMMENDATIONS, parse_flags
 from nextstop.specs import register_kinds
 from nextstop.trained import was_trained
+from zoo.checksums import verify
 from zoo.contract import Model
 from zoo.metrics import CUT_OFFS, Metric, summarise
 from zoo.store import Store
 from zoo.topk import Ranking
 
 Histories = Sequence[Any] | Mapping[Any, Sequence[Any]]
+ItemList = Iterable[Any] | Path | pd.DataFrame | None
+"""Item ids, a single one, or a file or a table of them."""
 
 
 def load(path: str | Path, plugins: Iterable[str | Path] = ()) -> "Run":
@@ -55,6 +60,7 @@ class Run:
         """The temporary folder of a run that was fitted without `out`."""
         with self._reading():
             self.record = read_record(path)
+            verify(path, DESCRIPTION_FILES)
             self.metrics: dict[str, Any] = json.loads((path / "metrics.json").read_bytes())
             self.items = pd.read_parquet(path / "items.parquet")
             self.vocabulary = Vocabulary(self.items["item_id"].to_numpy(dtype=object))
@@ -75,6 +81,11 @@ class Run:
     def _item_ids(self) -> pa.Array:
         return pa.chunked_array(self.items["item_id"], pa.large_string()).combine_chunks()
 
+    @cached_property
+    def _existing(self) -> np.ndarray | None:
+        """Mask of the items that the item table does not date after the run's newest event."""
+        return self.items["exists"].to_numpy() if "exists" in self.items and not self.items["exists"].all() else None
+
     def recommend(self, data: Source | Histories | None, k: int = 10, **choices: Any) -> pd.DataFrame:
         """`top_lists` as a frame of `sequence_id, rank, item_id, score`."""
         return self.top_lists(data, k, **choices).frame()
@@ -84,8 +95,8 @@ class Run:
         data: Source | Histories | None,
         k: int = 10,
         *,
-        allowed: Iterable[Any] | None = None,
-        excluded: Iterable[Any] | None = None,
+        allowed: ItemList = None,
+        excluded: ItemList = None,
         tell: Callable[[str], None] = say,
         **flags: Any,
     ) -> TopLists:
@@ -93,12 +104,16 @@ class Run:
 
         `data` is a DataFrame or a path; or one list of items, a list of such lists, or a mapping from ids to them.
         """
+        _check_keywords(flags, "k", "allowed", "excluded")
         if data is None or isinstance(data, str | Path | pd.DataFrame):
             log = self.read(data, flags, tell)
             queries, ids = log.queries, log.query_ids
         else:
+            for name in (name for name, value in flags.items() if value is not None):
+                raise UsageError(f"--{name.replace('_', '-')} says how a table is read, and a list of items is none.")
             histories = _named(data)
-            queries = queries_from_lists(list(histories.values()), self.vocabulary, self.record.events)
+            names = list(histories) if isinstance(data, Mapping | pd.Series) else None
+            queries = queries_from_lists(list(histories.values()), self.vocabulary, self.record.events, ids=names)
             ids = np.array([str(name) for name in histories], dtype=object)
         ranking = self.rank(queries, k, self.mask(allowed, excluded, tell))
         known = queries.history.where(queries.history.items != UNKNOWN)
@@ -123,10 +138,11 @@ class Run:
                 f"This run needs fields that the queries lack: {', '.join(missing)}. Give it data like its training "
                 "data, where `coming.` fields stand in a last row of each sequence that has no item."
             )
+        queries = replace(queries, existing=self._existing)
         return self.model.top_k(queries, min(int(k), len(self.vocabulary)), allowed)
 
     def mask(
-        self, allowed: Iterable[Any] | None, excluded: Iterable[Any] | None, tell: Callable[[str], None] | None = None
+        self, allowed: ItemList, excluded: ItemList, tell: Callable[[str], None] | None = None
     ) -> np.ndarray | None:
         """The items that may be recommended, from lists of raw ids."""
         if allowed is None and excluded is None:
@@ -134,7 +150,7 @@ class Run:
         mask = np.full(len(self.vocabulary) + 1, allowed is None)  # the spare last place takes unknown ids
         for name, ids in (("allowed", allowed), ("excluded", excluded)):
             if ids is not None:
-                texts = [ids] if isinstance(ids, str) else list(map(text_of, ids))
+                texts = _ids_in(ids, name)
                 mask[codes := self.vocabulary.encode(texts)] = name == "allowed"
                 if tell and len(lost := np.flatnonzero(codes == UNKNOWN)):
                     tell(
@@ -151,13 +167,13 @@ class Run:
         **flags: Any,
     ) -> dict[str, Any]:
         """Scores on the last event of each sequence. Targets that the run trained on are refused, or left out."""
+        _check_keywords(flags, "metric", "skip_trained")
         log, chosen = self.read(data, flags, tell), Metric.parse(metric or self.metrics["metric"])
         sequences, held_out = hold_out_last(log.events)
         if not len(held_out):
             raise UsageError("There is nothing to predict: no sequence has two events.")
-        with self._reading():
-            marks = load_file(self.path / "trained.safetensors")["marks"]
-        trained = was_trained(marks, self.record.events.clock, log.events, log.events.offsets[sequences + 1] - 1)
+        target_rows = log.events.offsets[sequences + 1] - 1
+        trained = was_trained(self.trained_marks(), self.record.events.clock, log.events, target_rows)
         if trained.all() or (trained.any() and not skip_trained):
             raise UsageError(
                 f"The run trained on {trained.sum():,} of these {len(held_out):,} targets, so no score is given. "
@@ -182,11 +198,17 @@ class Run:
     def held_out(self) -> tuple[pd.DataFrame, Ranking]:
         """A row for each held-out query, and its top 200. Items are codes: places in `vocabulary.ids`."""
         if not self.record.folds:
-            raise UsageError(f"{self.path} was fitted with --split none, so it has no held-out queries.")
+            raise UsageError(f"{self.path} was not validated, so it has no held-out queries.")
         with self._reading():
-            return pd.read_parquet(self.path / "held_out.parquet"), Ranking(
-                **load_file(self.path / "held_out.safetensors")
-            )
+            verify(self.path, HELD_OUT_FILES)
+            queries, lists = (self.path / name for name in HELD_OUT_FILES)
+            return pd.read_parquet(queries), Ranking(**load_file(lists))
+
+    def trained_marks(self) -> np.ndarray:
+        """Sorted hashes of the events that the run learned from."""
+        with self._reading():
+            verify(self.path, [TRAINED_FILE])
+            return load_file(self.path / TRAINED_FILE)["marks"]
 
     def item_vectors(self) -> pd.DataFrame:
         """`item_id, vector`: unit vectors of the first network or graph embedding in the run."""
@@ -205,19 +227,38 @@ class Run:
     def read(self, data: Source | None, flags: Mapping[str, Any], tell: Callable[[str], None]) -> Log:
         """Reads a log as the training data was read, but for the flags given."""
         options = parse_flags(DataOptions, self.record.options.model_dump(), flags)
-        log = read_log(data, options, self.record.columns, vocabulary=self.vocabulary)
+        remembered = [name for name in DataOptions.model_fields if flags.get(name) is None]
+        log = read_log(data, options, self.record.columns, vocabulary=self.vocabulary, remembered=remembered)
         for note in [*([f"Data: {log.name}"] if data is None else []), *log.notes]:
             tell(note)
+        if log.events.timed and self.record.events.clock not in ("none", log.events.schema.clock):
+            expected = "dates" if self.record.events.clock == "date" else "plain numbers"
+            tell(f"This run's times are {expected}, and these are not. They only order the events.")
         return log
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (UsageError, MemoryError, ImportError):
-            raise
         except Exception as error:  # each file format's library has exceptions of its own
+            if isinstance(error, UsageError | ImportError) or is_out_of_memory(error):
+                raise
             raise UsageError(f"Cannot load the run {self.path}: {error}".rstrip(".") + ". Is it damaged?") from error
+
+
+def _check_keywords(flags: Mapping[str, Any], *others: str) -> None:
+    """`others` are the caller's own keywords, of which a wrong one may be a misspelling."""
+    for name in flags.keys() - DataOptions.model_fields.keys():
+        raise unknown("keyword", name, [*others, *DataOptions.model_fields])
+
+
+def _ids_in(given: ItemList, name: str) -> list[str]:
+    if isinstance(given, Path | pd.DataFrame):
+        return read_item_list(given)
+    ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    if isinstance(given, Mapping) or any(is_list(item) or isinstance(item, bool | np.bool_) for item in ids):
+        raise UsageError(f"`{name}` takes one list of item ids, for all queries.")
+    return list(map(text_of, ids))
 
 
 def _named(histories: Histories) -> Mapping[Any, Sequence[Any]]:

@@ -46,6 +46,8 @@ class Query(Body):
     context: dict[str, Value] = Field(default_factory=dict, max_length=1000)
     """What is known of the coming event, such as its `time`."""
     user: Id | None = None
+    sequence: Id | None = None
+    """The id that this history has in the training data, if it has one."""
 
 
 class Choice(Body):
@@ -78,7 +80,8 @@ def answer(run: Run, queries: list[Query], choice: Choice) -> list[dict[str, lis
         raise UsageError(f"Queries times k may be at most {MOST_ANSWERS:,}.")
     alike: dict[tuple, list[int]] = {}
     for index, query in enumerate(queries):  # queries that carry the same fields are ranked together
-        carried = (query.times is None, query.user is None, frozenset(query.fields), frozenset(query.context))
+        lacking = (query.times is None, query.user is None, query.sequence is None)
+        carried = (lacking, frozenset(query.fields), frozenset(query.context))
         alike.setdefault(carried, []).append(index)
     allowed, answers = run.mask(choice.allowed, choice.excluded), {}
     for indices in alike.values():
@@ -155,6 +158,7 @@ def _encode(run: Run, queries: list[Query]) -> Queries:
         fields={name: [query.fields[name] for query in queries] for name in first.fields},
         coming={name: [query.context[name] for query in queries] for name in first.context},
         users=None if first.user is None else [query.user for query in queries],
+        ids=None if first.sequence is None else [query.sequence for query in queries],
         options=run.record.options,
     )
 

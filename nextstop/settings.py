@@ -48,10 +48,10 @@ class Settings(Protocol, Resources, DataOptions):
 
 def parse_flags(group: type[Parsed], *layers: Mapping[str, Any]) -> Parsed:
     """Later layers win, and None means not given, and an empty text takes a setting back."""
+    for name in {name for layer in layers for name in layer} - group.model_fields.keys():
+        raise unknown("setting", str(name), group.model_fields)
     given = {name: value for layer in layers for name, value in layer.items() if value is not None}
     given = {name: value for name, value in given.items() if value not in ("", [""])}
-    for name in given.keys() - group.model_fields.keys():
-        raise unknown("setting", str(name), group.model_fields)
     if isinstance(given.get("where"), str):
         given["where"] = [given["where"]]
     try:

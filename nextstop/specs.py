@@ -31,6 +31,8 @@ class Spec(NamedTuple):
     config: ModelConfig
     run: dict[str, Any]
     """The spec's own defaults for the run's settings."""
+    had_items: bool = False
+    """It is the config of a run or a sweep that was given `--items`."""
 
 
 def register_kinds() -> None:
@@ -54,7 +56,11 @@ def load_spec(model: str | Path, overrides: Overrides = ()) -> Spec:
     if not isinstance(run, dict):
         raise UsageError("`run` in a spec must be a mapping of settings, such as {split: last}.")
     path = Path(model)
-    return Spec(path.resolve().parent.name if path.name == "config.yaml" else path.stem, _parse(tree), run)
+    name = path.resolve().parent.name if path.name == "config.yaml" else path.stem
+    had_items = run.pop("items", False)
+    if not isinstance(had_items, bool):
+        raise UsageError("`run.items` in a spec is true or false. Name the item table with --items.")
+    return Spec(name, _parse(tree), run, had_items)
 
 
 def with_overrides(config: ModelConfig, overrides: Overrides) -> ModelConfig:

@@ -11,15 +11,14 @@ from typing import Any
 from datamodules.errors import UsageError
 from datamodules.events import Fold, fingerprint
 from datamodules.log import Log
-from datamodules.options import DataOptions
-from datamodules.reading import read_log
 from datamodules.tables import Source
 from nextstop import plugins as plugin_files
 from nextstop.context import FitContext
-from nextstop.fitting import folds_for, prepare, rules_for, run_settings
+from nextstop.fitting import folds_for, prepare, read_for_training, run_settings
 from nextstop.leaderboard import Leaderboard
 from nextstop.machine import using_threads
 from nextstop.monitor import Monitor
+from nextstop.plan import trip_rules
 from nextstop.record import FORMAT, SWEEP_RESULTS, label_of, read_versioned
 from nextstop.settings import Resources
 from nextstop.specs import Overrides, dump_spec, with_overrides
@@ -29,6 +28,7 @@ from sweeps.space import extremes, space_of
 from sweeps.storage import Storage
 from sweeps.study import Study
 from zoo.config import ModelConfig
+from zoo.metrics import FEWEST_SCORED
 
 MARK = "study.json"
 TRIALS_SHARE = 0.7
@@ -53,7 +53,7 @@ def sweep(
 ) -> dict[str, Any]:
     """Brings the study in `out` up to `trials` trials, writes `best.yaml` there, and returns the results."""
     started, folder = time.time(), Path(out).resolve()
-    spec, settings = prepare(model, overrides, epochs, plugins, flags)
+    spec, settings = prepare(model, overrides, epochs, plugins, flags, items)
     if not (1 <= trials <= MOST_TRIALS and 1 <= workers <= MOST_WORKERS):
         raise UsageError(f"--trials must be from 1 to {MOST_TRIALS:,}, and --workers from 1 to {MOST_WORKERS}.")
     if settings.split == "none":
@@ -61,9 +61,13 @@ def sweep(
     for key, distribution in space_of(spec.config).items():
         for value in extremes(distribution):
             with_overrides(spec.config, {key: value})
-    log = read_log(data, settings.part(DataOptions), spec.config.columns(), items=items)
-    rules, seconds = rules_for(log.events, settings), 60 * (settings.time_limit or math.inf)
+    log, rules = read_for_training(data, items, spec, settings)
+    seconds = 60 * (settings.time_limit or math.inf)
     outer = folds_for(log.events, rules, settings.folds)[0]  # trials see the other folds' targets, so only one counts
+    if len(outer.held_out) < FEWEST_SCORED:
+        raise UsageError(
+            f"Too little data: a score takes {FEWEST_SCORED} held-out queries, and there are {len(outer.held_out)}."
+        )
     identity = {
         "data set": fingerprint({}, log.events.fingerprint, *log.vocabulary.ids),
         "spec": spec.config.fingerprint(),
@@ -87,7 +91,7 @@ def sweep(
     store, context = Storage(folder, url), plan.job(monitor).context(started + 0.95 * seconds)
     with using_threads(settings.threads), store.explained(), monitor.running():
         study, inner = Study(store, plan.name, identity, prune), context.inner_fold(outer.visible)
-        for line in log.notes:
+        for line in [*log.notes, *trip_rules(spec.config, log.events)]:
             monitor.say(line)
         monitor.say(
             f"Plan: {trials} trials of {spec.name} on {log.name}, by {rules.metric} on an inner fold; in {store}"
@@ -108,11 +112,14 @@ def sweep(
             "best": {"trial": best.number, "inner_score": best.value, "values": best.params},
             "importances": study.importances(),
             "facts": {},
+            "fallbacks": ["The time limit cut the training short."] if context.job.cut_short else [],
             "seconds": {"trials": searched, "total": time.time() - started},
         }
-        (folder / "best.yaml").write_text(dump_spec(configs["best"], run_settings(rules, settings)), "utf-8")
+        (folder / "best.yaml").write_text(dump_spec(configs["best"], run_settings(rules, settings, log)), "utf-8")
         study.table().to_csv(folder / "trials.csv", index=False)
         (folder / SWEEP_RESULTS).write_text(json.dumps(results, indent=1))
+        if study.is_idle:  # the same command on another machine may still be using the trials' stages
+            context.job.store.keep_only(set(context.job.used))
     with tracking(settings.wandb, plan.name, folder) as tracker:
         if tracker:
             tracker.start("winner", configs["best"].essence().model_dump(mode="json"))
@@ -132,7 +139,8 @@ def _claim(folder: Path) -> str:
 
 
 def _score_outer(configs: dict[str, ModelConfig], context: FitContext, log: Log, outer: Fold) -> dict[str, Any]:
-    best = context.fit("best", configs["best"], outer.visible, share=0.5)
+    best = context.fit("best", configs["best"], outer.visible, share=0.5, refit=True)
     board = Leaderboard("best", context.metric, len(log.vocabulary))
-    board.score_fold(log, outer, best, {"defaults": context.fit("defaults", configs["defaults"], outer.visible)})
+    defaults = context.fit("defaults", configs["defaults"], outer.visible, refit=True)
+    board.score_fold(log, outer, best, {"defaults": defaults})
     return board.finish(context.job.folder)

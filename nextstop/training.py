@@ -14,13 +14,15 @@ from pytorch_lightning.plugins.environments import LightningEnvironment, TorchEl
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
-from datamodules.errors import Diverged
+from datamodules.errors import Diverged, OutOfTime
 from datamodules.kernels import thread_count
 
 if TYPE_CHECKING:
     from nextstop.context import FitContext
 
 SECONDS_BETWEEN_UPDATES = 0.2
+TRIAL_SHARE = 0.25
+"""After so much of its time, a network whose first epoch will end too late gives up, and leaves the rest to others."""
 
 
 def has_native_bf16() -> bool:
@@ -58,6 +60,8 @@ class _Progress(Callback):
         self.context = context
         self.losses: list[torch.Tensor] = []
         self.updated = 0.0
+        self.first_step = math.inf
+        """When it ended. It also pays for compiling, so the pace is measured from there."""
         self.on_interrupt = signal.getsignal(signal.SIGINT)
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -72,9 +76,25 @@ class _Progress(Callback):
         if now - self.updated > SECONDS_BETWEEN_UPDATES:
             self.updated = now
             self.context.progress(index + 1, int(trainer.num_training_batches))
-        if math.isfinite(self.context.deadline) and trainer.strategy.broadcast(now > self.context.deadline):
+        self.first_step = min(self.first_step, now)
+        if math.isfinite(self.context.deadline):
+            self._keep_deadline(trainer, index + 1, now)
+
+    def _keep_deadline(self, trainer: Trainer, steps: int, now: float) -> None:
+        """`steps` are those of this epoch so far. The first device's clock decides for all."""
+        steps_left = trainer.num_training_batches - steps
+        if trainer.current_epoch == 0 and steps_left:
+            if not self.context.refit and trainer.strategy.broadcast(self._will_be_late(steps, steps_left, now)):
+                raise OutOfTime
+        elif trainer.strategy.broadcast(now > self.context.deadline):
             trainer.should_stop = True
             self.context.outcome["completed"] = trainer.global_step / trainer.estimated_stepping_batches
+
+    def _will_be_late(self, steps: int, steps_left: float, now: float) -> bool:
+        spent, deadline = now - self.first_step, self.context.deadline
+        if spent < TRIAL_SHARE * (deadline - self.first_step):
+            return False
+        return now + steps_left * spent / max(steps - 1, 1) > deadline
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         values = {name: float(value) for name, value in trainer.callback_metrics.items()}

@@ -6,7 +6,6 @@ Each of several runs as `python -m nextstop.trials FOLDER`, from the files that 
 import json
 import math
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -17,7 +16,7 @@ from typing import Any
 
 from optuna import TrialPruned
 
-from datamodules.errors import UsageError
+from datamodules.errors import OutOfTime, UsageError
 from datamodules.events import Events, Fold, HeldOut
 from datamodules.kernels import thread_count
 from datamodules.options import Options
@@ -32,7 +31,7 @@ from nextstop.specs import register_kinds, with_overrides
 from nextstop.tracking import tracking
 from sweeps.space import defaults_of, space_of
 from sweeps.storage import Storage
-from sweeps.study import Report, Study, TrialFailed
+from sweeps.study import Report, Study, TrialCutShort, TrialFailed
 from zoo.config import Part
 from zoo.metrics import MOST_CHECKS
 from zoo.store import Store
@@ -77,21 +76,25 @@ def run_trials(plan: Plan, study: Study, inner: Fold) -> None:
 
     def objective(number: int, values: Mapping[str, Any], report: Report) -> float:
         stage = f"trial-{number}"
+        context = job.context(deadline)
         monitor.trial = stage, report
-        with tracking(plan.resources.wandb, plan.name, plan.folder, (TrialPruned,)) as monitor.tracker:
+        with tracking(plan.resources.wandb, plan.name, plan.folder, (TrialPruned, TrialCutShort)) as monitor.tracker:
             try:
                 config = with_overrides(plan.config, values)
                 if monitor.tracker:
                     monitor.tracker.start(stage, config.essence().model_dump(mode="json"))
-                model = job.context(deadline).fit(stage, config, inner.visible, checks=inner.held_out)
+                model = context.fit(stage, config, inner.visible, checks=inner.held_out)
+                if context.shortfalls:
+                    raise OutOfTime
                 score = metric.of(model.top_k(checks.queries, metric.k).items, checks.targets)
+            except OutOfTime:
+                raise TrialCutShort from None
             except Exception as error:
                 if isinstance(error, UsageError | ChildProcessError) or is_out_of_memory(error):
                     raise TrialFailed(str(error) or "Out of memory.") from error
                 raise
             finally:
-                for key in (key for key, name in job.used.items() if name == stage):
-                    shutil.rmtree(plan.folder / "scratch" / key, ignore_errors=True)
+                job.discard(stage)
             if monitor.tracker:
                 monitor.tracker.summarise({str(metric): score})
             return score

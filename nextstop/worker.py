@@ -46,7 +46,7 @@ def fit(scratch: Path, place: Place, relay: Relay) -> None:
     work = Work.model_validate_json(text)
     job = Job(work.folder, Rules(**work.rules), relay, Store(work.folder / "stages"), Team(place=place))
     checks = HeldOut.load(path) if (path := scratch / "checks.safetensors").exists() else None
-    context = FitContext(job, work.seed, work.deadline or math.inf, work.stage, work.key, checks)
+    context = FitContext(job, work.seed, work.deadline or math.inf, work.stage, work.key, checks, refit=work.refit)
     model = context.fit_here(work.config, Events.load(scratch / "events.safetensors"))
     if place.rank == 0:
         job.store.save(model)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -11,12 +11,37 @@ from datamodules.events import Events, Queries, offsets_of, spans
 from datamodules.gaps import time_scale
 from datamodules.kdd_split import NO_PHASE, PHASE, PHASES, phase_copies, phase_counts
 from datamodules.kernels import kernel
+from datamodules.options import TIME
 from datamodules.vocabulary import UNKNOWN, positions_in
 from ranking.occurrences import Occurrences
 
 Derived = TypeVar("Derived")
 
 TIME_BUCKETS = 10
+END_OF_TIME = np.iinfo(np.int64).max
+
+
+class Period(NamedTuple):
+    """The times that features go by. A ranker saves them, so that it is served with the windows that it learned."""
+
+    start: int
+    end: int
+    span: int
+    """The length of which windows are shares."""
+    rate: float
+    """One over the median gap between a sequence's events, or 0 without times."""
+    counts_as_of_query: bool = True
+    """False for the boosters of release 0.2.0 and before, which learned from an item's count in the whole log."""
+
+    @classmethod
+    def of(cls, events: Events) -> Self:
+        start, end = events.time_range
+        return cls(start, end, end - start, 1 / time_scale(events, None, 1))
+
+    def moved_to(self, events: Events) -> Self:
+        """The same scales, for a longer or shorter log."""
+        start, end = events.time_range
+        return self._replace(start=start, end=end)
 
 
 class Timeline(NamedTuple):
@@ -24,6 +49,10 @@ class Timeline(NamedTuple):
 
     starts: np.ndarray
     times: np.ndarray
+
+    @classmethod
+    def of(cls, keys: np.ndarray, times: np.ndarray, n_keys: int) -> Self:
+        return cls(offsets_of(np.bincount(keys, minlength=n_keys)), times[np.lexsort((times, keys))])
 
     def before(self, keys: np.ndarray, moments: np.ndarray) -> np.ndarray:
         """How often each key of a row occurs before the row's moment."""
@@ -50,9 +79,11 @@ class Phases(NamedTuple):
 
 
 class Archive:
-    def __init__(self, events: Events) -> None:
+    def __init__(self, events: Events, period: Period) -> None:
         self.events = events
-        self.start, self.end = int(events.times.min()), int(events.times.max())
+        self.period = period
+        self._newest = int(events.times.max())
+        self._extent = self._newest - int(events.times.min())
         self._derived: dict[Callable[[Archive], Any], Any] = {}
 
     def derive(self, compute: Callable[["Archive"], Derived]) -> Derived:
@@ -61,9 +92,26 @@ class Archive:
             self._derived[compute] = compute(self)
         return self._derived[compute]
 
-    @cached_property
-    def median_gap(self) -> float:
-        return time_scale(self.events, None, 1)
+    def now(self, queries: Queries) -> np.ndarray:
+        """The time of each query's coming event where it is known, but no later than just after the log's end."""
+        present = np.full(len(queries), self.period.end + 1)
+        return np.minimum(queries.coming[TIME], present) if self._are_dated(queries) else present
+
+    def counts_as_of(self, queries: Queries, contest: bool) -> bool:
+        """Whether counts must stop at each query's own time."""
+        return self._are_dated(queries) and self.period.counts_as_of_query and not contest
+
+    def counted_until(self, queries: Queries, contest: bool) -> np.ndarray:
+        return self.now(queries) if self.counts_as_of(queries, contest) else np.full(len(queries), END_OF_TIME)
+
+    def counts_before(self, items: np.ndarray, moments: np.ndarray) -> np.ndarray:
+        """The events of each item of a row before the row's moment."""
+        if moments.min(initial=END_OF_TIME) > self._newest:
+            return self.events.counts[items]
+        return self.timeline.before(items, moments)
+
+    def _are_dated(self, queries: Queries) -> bool:
+        return self.events.timed and queries.history.timed and TIME in queries.coming
 
     @cached_property
     def occurrences(self) -> Occurrences:
@@ -78,17 +126,19 @@ class Archive:
     @cached_property
     def phases(self) -> Phases:
         events = self.events
+        start, end = self.period.start, self.period.end
         if PHASES in events.columns:
             copies = phase_copies(events)
         else:
-            buckets = (events.times - self.start) // ((self.end - self.start) // TIME_BUCKETS + 1)
+            buckets = (events.times.clip(start, end) - start) // ((end - start) // TIME_BUCKETS + 1)
             copies = [np.flatnonzero(buckets == bucket) for bucket in range(TIME_BUCKETS)]
-        counts, times = phase_counts(events, copies), [events.times[rows] for rows in copies]
+        counts = phase_counts(events, copies)
         keys = np.concatenate([events.items[rows] * np.int64(len(copies)) + at for at, rows in enumerate(copies)])
-        joined = np.concatenate(times)
-        timeline = Timeline(offsets_of(counts.ravel()), joined[np.lexsort((joined, keys))])
-        starts = np.array([own.min(initial=np.iinfo(np.int64).max) for own in times])
-        return Phases(counts, timeline, starts, np.array([own.max(initial=self.start) for own in times]))
+        timeline = Timeline.of(keys, events.times[np.concatenate(copies)], counts.size)
+        credible = [events.times[rows].clip(start, end) for rows in copies]
+        starts = np.array([times.min(initial=END_OF_TIME) for times in credible])
+        stops = np.array([times.max(initial=start) for times in credible])
+        return Phases(counts, timeline, starts, stops)
 
     def contest_phases(self, queries: Queries) -> np.ndarray:
         """Each query's phase in the contest, or NO_PHASE if it names none that is here."""
@@ -118,7 +168,7 @@ class Archive:
         items, times = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.int64)
         moved = np.repeat(offsets[:-1] + later.lengths - 1, later.lengths) - later.positions
         kept = spans(offsets[:-1] + later.lengths, history.lengths)
-        items[moved], times[moved] = later.items, later.times - (self.end - self.start)
+        items[moved], times[moved] = later.items, later.times - self._extent
         items[kept], times[kept] = history.items, history.times
         return replace(history, items=items, times=times, offsets=offsets, columns={})
 

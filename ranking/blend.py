@@ -1,10 +1,12 @@
 """Models made of models: the weighted blend, and the bag of seeds."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
 
+from datamodules.errors import OutOfTime
 from datamodules.events import Events, Fold, Queries, fingerprint
 from datamodules.splits import sample
 from ranking.config import BagConfig, BlendConfig
@@ -60,14 +62,22 @@ class Bag(Mixture[BagConfig]):
         for index in range(config.size):
             name, seed = f"seed-{index + 1}", context.seed + config.first_seed + index
             share = 1 / (config.size - index)
-            self.parts[name] = context.fit(name, config.member, events, checks=context.checks, seed=seed, share=share)
+            with suppress(OutOfTime):
+                member = context.fit(name, config.member, events, checks=context.checks, seed=seed, share=share)
+                self.parts[name] = member
+        if not self.parts:
+            raise OutOfTime
         self.adopt(events.counts, dict.fromkeys(self.parts, 1.0))
 
     def settled(self) -> BagConfig:
-        return self.config.model_copy(update={"member": self.parts["seed-1"].settled()})
+        return self.config.model_copy(update={"member": self._first.settled(), "size": len(self.parts)})
 
     def members(self) -> dict[str, Model]:
-        return {"alone": self.parts["seed-1"]} if self.config.size > 1 else {}
+        return {"alone": self._first} if self.config.size > 1 else {}
+
+    @property
+    def _first(self) -> Model:
+        return next(iter(self.parts.values()))
 
 
 class Blend(Mixture[BlendConfig]):
@@ -75,7 +85,10 @@ class Blend(Mixture[BlendConfig]):
         config, weights = self.config, self.config.weights
         for index, (name, member) in enumerate(config.active.items()):
             share = 1 / (len(config.active) - index)
-            self.parts[name] = context.fit(name, member, events, checks=context.checks, share=share)
+            with suppress(OutOfTime):
+                self.parts[name] = context.fit(name, member, events, checks=context.checks, share=share)
+        if not any(weights is None or weights[name] for name in self.parts):
+            raise OutOfTime
         self.facts["calibrations"] = config.calibrations or {}
         uncalibrated = [name for name, part in self.parts.items() if not part.probabilistic]
         if context.checks is not None and (weights is None or (uncalibrated and config.calibrations is None)):
@@ -115,7 +128,8 @@ def blend_of(
 def mean_of(fold_models: Sequence[Model], folds: Sequence[Fold], counts: np.ndarray) -> Blend:
     parts = {f"fold-{index + 1}": model for index, model in enumerate(fold_models)}
     calibrations = {}
-    if len({model.facts.get("fallback") for model in fold_models}) > 1:  # unlike models answer, on unlike scales
+    answering = {(model.config.kind, model.facts.get("fallback")) for model in fold_models}
+    if len(answering) > 1:  # unlike models answer, on unlike scales
         for (name, model), fold in zip(parts.items(), folds, strict=True):
             checks = sample(fold.held_out, MOST_CHECKS)
             calibrations[name] = calibration_of(model.top_k(checks.queries, DEPTH), checks.targets)

@@ -1,6 +1,7 @@
 """Each query's candidates: the union of the sources' lists, with every source's opinion of each."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -102,7 +103,7 @@ class Retrieval:
         if source.reads == "history":
             return queries
         read = self.archive.later if source.reads == "later" else self.archive.shifted
-        return Queries(read(queries.history), queries.coming)
+        return replace(queries, history=read(queries.history))
 
 
 @kernel

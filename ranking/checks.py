@@ -35,7 +35,7 @@ def rare_curve(
     for held_out, committee in checks:
         queries, targets = held_out.queries, held_out.targets
         rare_parts.append(level.degrees(queries, targets[:, None], medians)[1][:, 0])
-        items, scores = level.rank(queries, committee, catalogue, None)
+        items, scores = level.rank(queries, committee, catalogue)
         degrees = level.degrees(queries, items, medians)
         for boost, parts in gains.items():
             factors = popularity_factors(*degrees, adjustment.model_copy(update={"rare_boost": boost}))

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from datamodules.errors import UsageError
+from datamodules.errors import OutOfTime, UsageError
 from datamodules.events import Events
 from datamodules.gaps import time_scale
 from datamodules.options import TIME
@@ -28,7 +28,11 @@ class ItemCF(NeighbourModel[ItemCFConfig]):
         spaces = [(events.content[name], power) for name, power in config.content.items() if name in events.content]
         factors = {name: factor for name, factor in config.embeddings.items() if factor and factor.power}
         for done, (name, factor) in enumerate(factors.items()):
-            embedding = context.fit(name, factor.model, events, share=0.9 / (len(factors) - done))
+            try:
+                embedding = context.fit(name, factor.model, events, share=0.9 / (len(factors) - done))
+            except OutOfTime:
+                self.facts.setdefault("skipped", []).append(name)
+                continue
             if not hasattr(embedding, "item_vectors"):
                 raise UsageError(f"embeddings.{name} has no item vectors. Use node2vec, deepwalk or a network.")
             spaces.append((embedding.item_vectors, factor.power))
@@ -42,6 +46,10 @@ class ItemCF(NeighbourModel[ItemCFConfig]):
     def links(self) -> Links:
         """The graph of the second-order measures."""
         return Links.of(self.neighbours)
+
+    def settled(self) -> ItemCFConfig:
+        skipped = dict.fromkeys(self.facts.get("skipped", []))
+        return self.config.model_copy(update={"embeddings": self.config.embeddings | skipped})
 
     def prefers(self) -> set[str]:
         weighs_time = min(self.config.recency.time_floor, self.config.novelty_floor) < 1

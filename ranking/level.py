@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from datamodules.events import Events, HeldOut, Queries
+from datamodules.events import HeldOut, Queries
 from datamodules.kernels import in_threads
 from ranking.archive import Archive
 from ranking.candidates import Candidates, Retrieval, columns_of
@@ -30,19 +30,27 @@ class Level:
     """It is handed queries as a model's `_top_k` is: with known items only, and no empty history."""
 
     def __init__(
-        self, config: RankerConfig, features: Mapping[str, Feature], sources: Mapping[str, Model], events: Events
+        self, config: RankerConfig, features: Mapping[str, Feature], sources: Mapping[str, Model], archive: Archive
     ) -> None:
         self.config, self.features, self.sources = config, features, sources
-        self.archive = Archive(events)
+        self.archive = archive
         self.retrieval = Retrieval(config, sources, self.archive)
 
-    def rank(self, queries: Queries, committee: Committee, catalogue: Catalogue, allowed: np.ndarray | None) -> Ranking:
+    def rank(self, queries: Queries, committee: Committee, catalogue: Catalogue) -> Ranking:
         """Each query's candidates with their scores, in no order."""
         rankings = []
         for _, piece in self._pieces(queries):
-            items = self.retrieval.unite(piece, self.retrieval.propose(piece, allowed), catalogue)
+            items = self.retrieval.unite(piece, self.retrieval.propose(piece), catalogue)
             rankings.append(Ranking(items, self._scores(piece, items, committee)))
         return Ranking.join(rankings)
+
+    def reserves(self, queries: Queries, catalogue: Catalogue) -> np.ndarray:
+        """What the sources propose of a filtered catalogue, best first."""
+        lists = [
+            self.retrieval.unite(piece, self.retrieval.propose(piece, catalogue.offered), catalogue)
+            for _, piece in self._pieces(queries)
+        ]
+        return np.concatenate(lists)
 
     def examples(
         self, held_out: HeldOut, catalogue: Catalogue, medians: np.ndarray, random: np.random.Generator, until: float
@@ -65,7 +73,10 @@ class Level:
     def degrees(self, queries: Queries, items: np.ndarray, medians: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """How often each item of a query's row was seen, and whether that is rarely."""
         phases = self.retrieval.phases(queries)[:, None]
-        degrees = self.archive.degrees[items, phases]
+        if self.config.contest:
+            degrees = self.archive.degrees[items, phases]
+        else:
+            degrees = self.archive.counts_before(items, self.archive.counted_until(queries, False)).astype(np.float32)
         return degrees, degrees <= medians[phases]
 
     def _scores(self, queries: Queries, items: np.ndarray, committee: Committee) -> np.ndarray:

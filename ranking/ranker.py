@@ -9,6 +9,7 @@ import numpy as np
 
 from datamodules.events import Events, Queries
 from ranking.adjustment import popularity_factors
+from ranking.archive import Archive, Period
 from ranking.candidates import columns_of
 from ranking.checks import rare_curve, source_scores
 from ranking.committee import Committee
@@ -18,7 +19,7 @@ from ranking.ranker_config import Adjustment, RankerConfig
 from ranking.training import PARTS, Lessons, Training
 from zoo.config import ModelConfig
 from zoo.contract import Context, Model
-from zoo.topk import Catalogue, Ranking
+from zoo.topk import NO_ITEM, Catalogue, Ranking
 
 FEWEST_QUERIES = 10
 """With fewer retrieved targets than this, there is nothing to learn from."""
@@ -50,7 +51,7 @@ class Ranker(Model[RankerConfig]):
         self.facts = {"recall": lessons.recall, "training_queries": learned_from, "fallback": None}
         columns, indices = training.screen(examples) if learned_from >= FEWEST_QUERIES else ([], {})
         if not columns:
-            scores = source_scores(training.first, [training.fold.held_out], context.metric)
+            scores = source_scores(training.first, [training.held_out], context.metric)
             self._fall_back(max(scores, key=scores.__getitem__), "has too little to learn from", context)
             return
 
@@ -63,6 +64,7 @@ class Ranker(Model[RankerConfig]):
             "importances": self.committee.importances(),
             "median_degrees": training.medians.tolist(),
             "fields": training.fields,
+            "period": self.level.archive.period._asdict(),
             "completed": min(lessons.completed, self.committee.completed),
             "own_seconds": stopwatch,
         }
@@ -125,26 +127,43 @@ class Ranker(Model[RankerConfig]):
 
     def load(self, folder: Path) -> None:
         if self._stand_in:
-            self.floor = self._stand_in.floor
+            self._answer_like(self._stand_in)
         else:
-            self.level = Level(self.config, self._features(), self.parts, Events.load(folder / EVENTS_FILE))
+            events = Events.load(folder / EVENTS_FILE)
+            period = Period(**self.facts["period"]) if "period" in self.facts else _period_of_format_1(events)
+            self.level = Level(self.config, self._features(), self.parts, Archive(events, period))
             self.committee = Committee.load(self.config, self.facts["columns"], folder)
 
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
-        allowed = None if catalogue is self.catalogue else catalogue.offered
         if self._stand_in:
-            return self._stand_in.top_k(queries, k, allowed)
-        return catalogue.best(queries.history, *self._rank(queries, catalogue, allowed), k)
+            return self._stand_in.top_k(queries, k, None if catalogue is self.catalogue else catalogue.offered)
+        # A filter acts after the ranking, or it would change the features of the candidates that it leaves.
+        candidates = self._rank(queries)
+        ranking = catalogue.best(queries.history, *candidates, k)
+        short = np.flatnonzero(ranking.items[:, -1] == NO_ITEM)
+        if len(short) and not np.array_equal(catalogue.offered, self.catalogue.only(queries.existing).offered):
+            refilled = self._with_reserves(queries.take(short), candidates.take(short), k, catalogue)
+            ranking.items[short], ranking.scores[short] = refilled
+        return ranking
+
+    def _with_reserves(self, queries: Queries, candidates: Ranking, k: int, catalogue: Catalogue) -> Ranking:
+        """The candidates that a filter leaves, then the sources' choice of the other items that it allows."""
+        reserves = self.level.reserves(queries, catalogue)
+        reserves[columns_of(reserves, candidates.items, len(catalogue.counts)) >= 0] = NO_ITEM
+        behind = np.broadcast_to(-1.0 - np.arange(reserves.shape[1]), reserves.shape)
+        joined = np.hstack([candidates.items, reserves]), np.hstack([candidates.scores, behind])
+        items, scores = catalogue.best(queries.history, *joined, k)
+        return Ranking(items, np.where(items == NO_ITEM, scores, scores.clip(min=self.floor)))
 
     def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
         if self._stand_in:
             return self._stand_in.score(queries, candidates)
-        items, scores = self._rank(queries, self.catalogue, None)
+        items, scores = self._rank(queries)
         columns = columns_of(candidates, items, len(self.catalogue.counts))
         return np.where(columns >= 0, np.take_along_axis(scores, columns, axis=1), self.floor)
 
-    def _rank(self, queries: Queries, catalogue: Catalogue, allowed: np.ndarray | None) -> Ranking:
-        items, scores = self.level.rank(queries, self.committee, catalogue, allowed)
+    def _rank(self, queries: Queries) -> Ranking:
+        items, scores = self.level.rank(queries, self.committee, self.catalogue)
         degrees = self.level.degrees(queries, items, np.array(self.facts["median_degrees"]))
         return Ranking(items, scores * popularity_factors(*degrees, self.config.adjustment))
 
@@ -158,7 +177,18 @@ class Ranker(Model[RankerConfig]):
     def _fall_back(self, name: str, reason: str, context: Context) -> None:
         self.facts["fallback_reason"] = f"The ranker {reason}, so the source {name!r} answers in its place."
         context.say(self.facts["fallback_reason"])
-        self.facts["fallback"], self.floor = name, self.parts[name].floor
+        self.facts["fallback"] = name
+        self._answer_like(self.parts[name])
+
+    def _answer_like(self, source: Model) -> None:
+        self.floor = source.floor
+        self.reads_unseen = source.reads_unseen
+
+
+def _period_of_format_1(events: Events) -> Period:
+    """What the rankers went by that were saved without their period."""
+    start, end = int(events.times.min()), int(events.times.max())
+    return Period.of(events)._replace(start=start, end=end, span=end - start, counts_as_of_query=False)
 
 
 class _Stopwatch(dict[str, float]):

@@ -1,6 +1,6 @@
 """Options of the two-stage ranker."""
 
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -113,3 +113,9 @@ class RankerConfig(ModelConfig):
     @property
     def reads_past_query(self) -> bool:
         return self.contest or super().reads_past_query
+
+    def code(self) -> list[Any]:
+        from ranking.features.registry import find  # which loads numba, and a spec must be quick to read
+
+        features = find([name for name, used in self.features.items() if used], self.contest)
+        return [*super().code(), *(feature.function for feature in features.values())]

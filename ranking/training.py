@@ -3,17 +3,20 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from datamodules.errors import OutOfTime
 from datamodules.events import Arrays, Events, Fold, HeldOut, prefixed, section
-from datamodules.kdd_split import PHASE, PHASES
+from datamodules.kdd_split import NO_PHASE, PHASE, PHASES
 from datamodules.options import TIME
 from datamodules.splits import sample
 from datamodules.vocabulary import scramble
 from ranking.adjustment import median_degrees
+from ranking.archive import Archive, Period
 from ranking.examples import Examples
 from ranking.features.registry import Feature
 from ranking.level import ASKED, UNION, Level
@@ -21,6 +24,7 @@ from ranking.ranker_config import RankerConfig
 from ranking.screening import mean_variance_index
 from zoo.config import ModelConfig
 from zoo.contract import Context, Model
+from zoo.metrics import MOST_CHECKS
 from zoo.topk import Catalogue
 
 SOURCES_TIME = 0.7
@@ -30,6 +34,8 @@ ROWS_TIME = 0.2
 NETWORK_COST = 10
 """A network's claim on that time, against a counting model's."""
 FEWEST_KEPT_BACK, MOST_KEPT_BACK = 1000, 5000
+STOPPING_SHARE = 0.2
+"""Of the first level's queries, for sources that stop early."""
 PARTS = 3
 PLANNED = "queries planned"
 MOST_SCREENED_ROWS = 500_000
@@ -41,7 +47,7 @@ class Lessons(NamedTuple):
     recall: dict[str, float]
     """Of each source, at the first level."""
     completed: float
-    """The share of the first level's queries that there was time for."""
+    """The share of the planned queries that there was time for."""
 
     def joined(self, without: int | None = None) -> Examples:
         parts = [part for number, part in enumerate(self.parts) if number != without]
@@ -59,11 +65,18 @@ class Training:
 
         has = {None: True, "content": bool(events.content), "times": events.timed}
         models = {name: source.model for name, source in config.sources.items() if source and has[source.needs]}
-        self.first = self._level(self.fold.visible, models, "inner 1", self.fold.held_out)
+        stopping, held_out = self._part_queries(any(model.needs_checks for model in models.values()))
+        self.held_out = held_out
+        self._period = Period.of(self.fold.visible)
+        self.first = self._level(self.fold.visible, models, "inner 1", stopping, refit=False)
+        if not any(source.reads == "history" for source in self.first.retrieval.proposing.values()):
+            raise OutOfTime("The time limit leaves the ranker no source of candidates.")
         self.settled = {name: model.settled() for name, model in self.first.sources.items()}
 
-        held_out = self.fold.held_out
-        degrees = self.first.archive.degrees[held_out.targets]
+        archive = self.first.archive
+        degrees = archive.degrees[held_out.targets]
+        until = archive.counted_until(held_out.queries, config.contest)
+        degrees[:, NO_PHASE] = archive.counts_before(held_out.targets[:, None], until)[:, 0]
         self.medians = np.array(median_degrees(degrees, self.first.retrieval.phases(held_out.queries)))
         self.catalogue = Catalogue.of(self.fold.visible, context.repeats)
         draws = self._draws(held_out, 3)
@@ -91,9 +104,13 @@ class Training:
         sampled = [sample(part, sampling.queries // len(self._lessons), seed) for part in self._lessons]
         collected = [self._remembered(self.first, fold, part) for part in sampled]
         tally = sum((Counter(section("tally", arrays)) for arrays in collected), Counter())
+        completed = float(tally[ASKED] / tally[PLANNED]) if tally[PLANNED] else 1.0
         room = sampling.queries - sum(map(len, sampled))
         for number in range(2, sampling.levels + 1):
-            if room <= 0 or time.time() > self._sources_deadline:
+            if room <= 0:
+                break
+            if time.time() > self._sources_deadline:
+                completed *= (number - 1) / sampling.levels
                 break
             fold = self.context.inner_fold(fold.visible, teaching=True)
             deeper = sample(fold.held_out, room, seed)
@@ -101,7 +118,7 @@ class Training:
             room -= len(deeper)
         names = [*self.first.retrieval.proposing, UNION]
         recall = {name: float(tally[name] / max(tally[ASKED], 1)) for name in names}
-        return Lessons(list(map(Examples.of, collected)), recall, float(tally[ASKED] / max(tally[PLANNED], 1)))
+        return Lessons(list(map(Examples.of, collected)), recall, completed)
 
     def screen(self, examples: Examples) -> tuple[list[str], dict[str, float]]:
         """The columns to learn from, and the Mean Variance Indices by which they were chosen."""
@@ -116,8 +133,22 @@ class Training:
         indices = dict(sorted(indices.items(), key=lambda named: -named[1]))
         return sorted([*exempt, *list(indices)[: self.config.screen]]), indices
 
+    def _part_queries(self, sources_stop_early: bool) -> tuple[HeldOut, HeldOut]:
+        """The queries that sources stop on, and the others. A source looks too good on those that chose its epoch."""
+        held_out = self.fold.held_out
+        draws = self._draws(held_out, 5)
+        stopping = draws <= np.quantile(draws, min(STOPPING_SHARE, MOST_CHECKS / len(held_out)))
+        if not sources_stop_early or stopping.all():
+            return held_out, held_out
+        return held_out.take(np.flatnonzero(stopping)), held_out.take(np.flatnonzero(~stopping))
+
     def _level(
-        self, events: Events, configs: Mapping[str, ModelConfig], label: str, checks: HeldOut | None = None
+        self,
+        events: Events,
+        configs: Mapping[str, ModelConfig],
+        label: str,
+        checks: HeldOut | None = None,
+        refit: bool = True,
     ) -> Level:
         costs = {name: _cost(config) for name, config in configs.items()}
         waiting, sources = self._levels_left * sum(costs.values()), dict[str, Model]()
@@ -126,12 +157,14 @@ class Training:
             open_share = SOURCES_TIME if np.isinf(left) else (self._sources_deadline - time.time()) / max(left, 1e-9)
             share = float(np.clip(open_share, 0.1, 1)) * costs[name] / waiting
             own_checks = checks if config.needs_checks else None
-            sources[name] = self.context.fit(f"{name} ({label})", config, events, checks=own_checks, share=share)
+            with suppress(OutOfTime):
+                stage = f"{name} ({label})"
+                sources[name] = self.context.fit(stage, config, events, checks=own_checks, share=share, refit=refit)
             waiting -= costs[name]
         self._levels_left -= 1
         if PHASE not in self.fold.held_out.queries.coming:  # which phases keep a click was decided after it
             events = replace(events, columns={name: events.columns[name] for name in events.columns if name != PHASES})
-        return Level(self.config, self.features, sources, events)
+        return Level(self.config, self.features, sources, Archive(events, self._period.moved_to(events)))
 
     def _remembered(self, level: Level, fold: Fold, lessons: HeldOut) -> Arrays:
         """A level's rows depend on no booster, so trying other boosters does not make them again."""
@@ -141,11 +174,11 @@ class Training:
             f"{name} {level.sources[name].key} {source.candidates} {source.reads}"
             for name, source in level.retrieval.sources.items()
         ]
-        run = f"{self.context.seed} {self.context.repeats} {self.medians}"
+        run = f"{self.context.seed} {self.context.repeats} {self.medians} {self._period}"
         inputs = [settings, sampling, *sources, run, fold.visible.fingerprint, lessons.fingerprint]
         return self.context.remember("training rows", inputs, lambda: self._collect(level, lessons))
 
-    def _collect(self, level: Level, lessons: HeldOut) -> Arrays:
+    def _collect(self, level: Level, lessons: HeldOut) -> tuple[Arrays, bool]:
         catalogue = Catalogue.of(level.archive.events, self.context.repeats)
         random, sources = np.random.default_rng(self.context.seed), level.sources.values()
         extras = self.fields or any(model.prefers() for model in sources)
@@ -159,7 +192,8 @@ class Training:
             examples, found = level.examples(asked, catalogue, self.medians, random, until)
             parts.append(examples)
             tally.update(found + Counter({PLANNED: len(asked)}))
-        return Examples.join(parts).arrays() | prefixed("tally", {name: np.array(n) for name, n in tally.items()})
+        counts = prefixed("tally", {name: np.array(count) for name, count in tally.items()})
+        return Examples.join(parts).arrays() | counts, tally[ASKED] == tally[PLANNED]
 
     def _draws(self, held_out: HeldOut, salt: int) -> np.ndarray:
         """A number from 0 to 1 for each query."""
@@ -168,8 +202,7 @@ class Training:
 
 def _answerable(held_out: HeldOut, catalogue: Catalogue) -> HeldOut:
     """The queries as a model is handed them: without unknown items, and only if a history is left."""
-    history = held_out.queries.history
-    history = history.where(catalogue.offered[history.items])
+    history = catalogue.known_in(held_out.queries.history)
     return replace(held_out, queries=replace(held_out.queries, history=history)).take(np.flatnonzero(history.lengths))
 
 

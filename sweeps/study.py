@@ -25,6 +25,10 @@ class TrialFailed(Exception):
     """Raised by an objective to end one trial, and not the study."""
 
 
+class TrialCutShort(Exception):
+    """Raised by an objective whose deadline came first. The trial does not count, so a later command replaces it."""
+
+
 class Study:
     def __init__(self, storage: Storage, name: str, identity: Mapping[str, str], prune: bool = True) -> None:
         """`identity` holds fingerprints of what must stay the same for trials to be comparable."""
@@ -49,6 +53,10 @@ class Study:
         """The trials that count: all but those whose worker was stopped."""
         return [trial for trial in self.study.get_trials(deepcopy=False) if "interrupted" not in trial.user_attrs]
 
+    @property
+    def is_idle(self) -> bool:
+        return all(trial.state != TrialState.RUNNING for trial in self.trials)
+
     def work(
         self, objective: Objective, space: Space, defaults: Mapping[str, Any], total: int, seed: int, deadline: float
     ) -> Iterator[FrozenTrial]:
@@ -59,7 +67,10 @@ class Study:
                 trials = [trial for trial in self.trials if trial.state != TrialState.WAITING]
                 trial = self._ask(space, defaults, seed) if len(trials) < total else None
             if trial:
-                yield self._run(trial, objective)
+                try:
+                    yield self._run(trial, objective)
+                except TrialCutShort:
+                    return
             elif any(trial.state == TrialState.RUNNING for trial in trials):
                 time.sleep(0.2)  # its worker may yet die, and leave a place to fill
             else:

@@ -66,6 +66,10 @@ class ModelConfig(Options):
         """The side columns that must be read from the log."""
         return {name: column for part in self.parts().values() for name, column in part.columns().items()}
 
+    def code(self) -> list[Any]:
+        """The classes and functions that a fit runs, or their places as `module:Class`."""
+        return [type(self), type(self).model, *(thing for part in self.parts().values() for thing in part.code())]
+
     def parts(self) -> dict[str, "ModelConfig"]:
         """The configs directly inside this one, by dotted key."""
         return dict(_parts_in(dict(self), ""))

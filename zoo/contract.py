@@ -53,14 +53,19 @@ class Context(Protocol):
         checks: HeldOut | None = None,
         seed: int | None = None,
         share: float = 1.0,
+        refit: bool = False,
     ) -> "Model":
         """A child model, fitted or found among the finished stages. It gets `share` of the time that is left.
 
         A config that needs checks and is given none is tuned on an inner fold, then refitted on all `events`.
+        If its time does not last for one epoch, it raises `OutOfTime`. A `refit` never does: what follows counts on it.
         """
 
-    def remember(self, name: str, inputs: list[str], compute: Callable[[], Arrays]) -> Arrays:
-        """The arrays of a stage that is not a model, computed once for these fingerprints of its inputs."""
+    def remember(self, name: str, inputs: list[str], compute: Callable[[], tuple[Arrays, bool]]) -> Arrays:
+        """The arrays of a stage that is not a model, computed once for these fingerprints of its inputs.
+
+        `compute` also says whether they are whole. Those that the deadline cut short are not kept.
+        """
 
     def trainer(self, **options: Any) -> Any:
         """A Lightning Trainer on this fit's devices, which keeps the deadline, checkpoints and reports progress."""
@@ -92,7 +97,7 @@ class Model(ABC, Generic[Config]):
     floor: float = 0.0
     """The score of an item about which the model has nothing to say."""
     reads_unseen: bool = False
-    """Whether histories keep the log's items that this model never saw."""
+    """Whether histories keep the items that this model never saw, with NO_ITEM for those outside the vocabulary."""
 
     catalogue: Catalogue
     key: str
@@ -111,7 +116,7 @@ class Model(ABC, Generic[Config]):
 
     def top_k(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking:
         """Each query's best k items, within the mask `allowed`. Popular items complete a short list."""
-        catalogue = self.catalogue if allowed is None else self.catalogue.only(allowed)
+        catalogue = self.catalogue.only(queries.existing).only(allowed)
         ranking = Ranking.empty(len(queries), k)
         for rows, chunk in self._chunks(queries, k):
             ranking.items[rows], ranking.scores[rows] = self._top_k(chunk, k, catalogue)
@@ -162,12 +167,12 @@ class Model(ABC, Generic[Config]):
     def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray: ...
 
     def _chunks(self, queries: Queries, width: int) -> Iterator[tuple[np.ndarray, Queries]]:
-        items = queries.history.items
-        usable = items != NO_ITEM
-        if not self.reads_unseen:
-            usable &= self.catalogue.offered[items] | (self.catalogue.counts[items] > 0)
-        queries = replace(queries, history=queries.history.where(usable))
-        answerable = np.flatnonzero(queries.history.lengths)
+        if self.reads_unseen:
+            known = queries.history.where(queries.history.items != NO_ITEM)
+        else:
+            known = self.catalogue.known_in(queries.history)
+            queries = replace(queries, history=known)
+        answerable = np.flatnonzero(known.lengths)
         size = max(1, CELLS_PER_CHUNK // max(width, 256))
         for start in range(0, len(answerable), size):
             rows = answerable[start : start + size]

@@ -11,6 +11,8 @@ DEPTH = 200
 """How many items a run keeps for each held-out query, and so the largest k of a metric."""
 MOST_CHECKS = 20_000
 """The most queries on which a choice is made: epochs, weights, a sweep's trials."""
+FEWEST_SCORED = 10
+"""With fewer held-out queries than this, a fit gives no score."""
 CUT_OFFS = (4, 10, 20, 50)
 GAINS = {
     "hr": lambda ranks: np.ones_like(ranks),
@@ -73,6 +75,15 @@ def summarise(
             shown = items[:, :k]
             scores[f"coverage@{k}"] = np.count_nonzero(np.bincount(shown[shown >= 0])) / n_items
     return scores
+
+
+def score_interval(gains: np.ndarray) -> tuple[float, float]:
+    """The 95% interval of a model's own score, whose gains lie between 0 and 1."""
+    if gains.min() < gains.max():
+        return interval(gains)
+    # A bootstrap of equal gains has no width. By the rule of three, 3 / n of the queries might still differ.
+    unlike = min(3 / len(gains), 1)
+    return float(gains[0] * (1 - unlike)), float(gains[0] * (1 - unlike) + unlike)
 
 
 def interval(gains: np.ndarray, seed: int = 0, draws: int = 2000) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from safetensors.numpy import load_file
 
 from datamodules.events import save_arrays
+from zoo.checksums import is_sound, seal, verify
 from zoo.config import parse_config
 from zoo.contract import Model, build
 from zoo.topk import Catalogue
@@ -27,21 +28,25 @@ class Store:
         return (self.folder / key).is_dir()
 
     def fetch(self, key: str) -> bool:
-        """Whether a stage is finished. One that the earlier run has is copied from there, with its parts."""
-        if key not in self and self.earlier and (self.earlier / key).is_dir():
-            for part in _record(self.earlier / key).get("parts", {}).values():
-                self.fetch(part)
-            with self.writing(key) as folder:
-                shutil.copytree(self.earlier / key, folder, dirs_exist_ok=True)
-        return key in self
+        """Whether a stage and its parts are finished and sound. What the earlier run has is copied from there.
 
-    def reuse(self, key: str) -> Model | None:
-        """The finished model of this key, if there is a sound one."""
-        try:
-            return self.load(key) if self.fetch(key) else None
-        except Exception:  # damaged, in whichever way its file format's library reports: it is fitted again
-            shutil.rmtree(self.folder / key, ignore_errors=True)
-            return None
+        Only a wrong checksum deletes a stage. That one cannot be loaded, as on a full GPU, says nothing of its files.
+        """
+        if key not in self and self.earlier and (self.earlier / key).is_dir():
+            with self._drafting(key) as folder:
+                shutil.copytree(self.earlier / key, folder, dirs_exist_ok=True)
+        if key not in self:
+            return False
+        if key in self._in_memory:
+            return True
+        sound = is_sound(self.folder / key) and all(map(self.fetch, _parts_of(self.folder / key)))
+        if not sound:
+            self.delete(key)
+        return sound
+
+    def delete(self, key: str) -> None:
+        self._in_memory.pop(key, None)
+        shutil.rmtree(self.folder / key, ignore_errors=True)
 
     def facts(self, key: str) -> dict[str, Any]:
         return _record(self.folder / key).get("facts", {})
@@ -49,6 +54,12 @@ class Store:
     @contextmanager
     def writing(self, key: str) -> Iterator[Path]:
         """A folder that becomes the stage only once it is complete."""
+        with self._drafting(key) as folder:
+            yield folder
+            seal(folder)
+
+    @contextmanager
+    def _drafting(self, key: str) -> Iterator[Path]:
         self.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=self.folder) as scratch:
             draft = Path(scratch) / key
@@ -84,6 +95,7 @@ class Store:
         if not key.isalnum():
             raise ValueError(f"{key!r} is not the name of a stage")
         folder = self.folder / key
+        verify(folder)
         record = json.loads((folder / "model.json").read_text())
         model = build(parse_config(record["config"]))
         model.key, model.facts = key, record["facts"]
@@ -98,10 +110,14 @@ class Store:
         kept: set[str] = set()
         while keys := keys - kept:
             kept |= keys
-            keys = {part for key in keys for part in _record(self.folder / key).get("parts", {}).values()}
+            keys = {part for key in keys for part in _parts_of(self.folder / key)}
         for folder in self.folder.iterdir():
             if folder.name not in kept:
                 shutil.rmtree(folder)
+
+
+def _parts_of(stage: Path) -> list[str]:
+    return list(_record(stage).get("parts", {}).values())
 
 
 def _record(stage: Path) -> dict[str, Any]:

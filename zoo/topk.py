@@ -48,11 +48,16 @@ class Catalogue:
 
     @classmethod
     def of(cls, events: Events, repeats: bool) -> Self:
-        """An item is on offer if it has an event or content."""
-        return cls(events.counts, (events.counts > 0) | events.described, repeats)
+        """An item is on offer if it has an event, or an item table lists it."""
+        return cls(events.counts, (events.counts > 0) | events.has_item_table, repeats)
 
-    def only(self, allowed: np.ndarray) -> "Catalogue":
-        return Catalogue(self.counts, self.offered & allowed, self.repeats)
+    def only(self, allowed: np.ndarray | None) -> "Catalogue":
+        return self if allowed is None else Catalogue(self.counts, self.offered & allowed, self.repeats)
+
+    def known_in(self, history: Events) -> Events:
+        """The histories without the items that the model can say nothing of."""
+        items = history.items
+        return history.where((items != NO_ITEM) & (self.offered[items] | (self.counts[items] > 0)))
 
     @cached_property
     def by_popularity(self) -> np.ndarray:

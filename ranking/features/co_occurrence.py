@@ -6,6 +6,7 @@ import numpy as np
 
 from datamodules.events import Arrays, Events
 from datamodules.kernels import kernel
+from datamodules.vocabulary import UNKNOWN, positions_in
 from ranking.archive import Archive
 from ranking.features.registry import Batch, feature
 from ranking.occurrences import Occurrences
@@ -17,6 +18,8 @@ OCCURRENCES = 200
 """Of an item's events, the latest so many stand for all."""
 WINDOW = 40
 DECAY = 0.8
+LEAST_OVERLAP = 3
+"""A sequence that ends with so many of the items that a history begins with is taken for the query's own."""
 PAIR_GAPS, QUERY_GAPS = 2, 100
 """Time scales, in median gaps: between the events of a pair, and from a pair to the query."""
 
@@ -35,14 +38,16 @@ class _Asked(NamedTuple):
     """For each event of a history, its item's events before the horizon."""
     now: np.ndarray
     horizon: np.ndarray
+    sequences: np.ndarray
+    """The archive's sequence with each query's id, or UNKNOWN."""
 
 
 @feature()
 def co_occurrence(batch: Batch) -> Arrays:
     columns: dict[str, np.ndarray] = {}
-    counts = batch.archive.timeline.before(batch.items, batch.horizon).clip(min=1).astype(np.float32)
+    counts = batch.archive.counts_before(batch.items, batch.horizon).clip(min=1).astype(np.float32)
     for side, events in batch.sides.items():
-        found = pair_statistics(batch.archive, events, batch.items, batch.now, batch.horizon)
+        found = pair_statistics(batch.archive, events, batch.items, batch.now, batch.horizon, batch.contest)
         found["explained"] = found["pairs"] / counts
         found["specific"] = (found["forward"] + found["backward"]) / counts
         columns |= {side + name: values for name, values in found.items()}
@@ -50,7 +55,7 @@ def co_occurrence(batch: Batch) -> Arrays:
 
 
 def pair_statistics(
-    archive: Archive, history: Events, candidates: np.ndarray, now: np.ndarray, horizon: np.ndarray
+    archive: Archive, history: Events, candidates: np.ndarray, now: np.ndarray, horizon: np.ndarray, contest: bool
 ) -> dict[str, np.ndarray]:
     """Sums and minima over the pairs (an item of the history, the candidate) that other sequences hold.
 
@@ -59,12 +64,15 @@ def pair_statistics(
     and `share`, which divides by the item's count; `quick` by the time between the two, `current` by the time to
     the query, and `affinity` by how much of the history the sequence holds. `anchors` counts the history's items
     that have a pair. The minima are of steps, age, time gap and `remoteness`, the inverse of affinity.
+
+    The query's own sequence is known by its id or its items. In a contest its later events are evidence, so they count.
     """
-    counts = archive.timeline.before(history.items[:, None], horizon[history.owners])[:, 0]
+    counts = archive.counts_before(history.items[:, None], horizon[history.owners])[:, 0]
     found = np.zeros((*candidates.shape, len(COLUMNS)), np.float32)
     found[..., STEPS:] = np.inf
-    asked = _Asked(history.offsets, history.items, counts, now, horizon)
-    _count(archive.occurrences, asked, 1 / archive.median_gap, candidates, found)
+    sequences = np.full(len(now), UNKNOWN) if contest else positions_in(archive.events.keys, history.keys)
+    asked = _Asked(history.offsets, history.items, counts.astype(np.int32), now, horizon, sequences)
+    _count(archive.occurrences, asked, archive.period.rate, candidates, found)
     columns = dict(zip(COLUMNS, np.moveaxis(found, -1, 0), strict=True))
     columns |= {name: np.where(np.isinf(columns[name]), np.float32(np.nan), columns[name]) for name in LEASTS}
     return {
@@ -76,6 +84,7 @@ def pair_statistics(
 def _count(index: Occurrences, asked: _Asked, rate: float, candidates: np.ndarray, found: np.ndarray) -> None:
     columns, affinities = np.full(len(index.starts) - 1, -1, np.int32), np.zeros(len(index.offsets), np.float32)
     fading, anchored = DECAY ** np.arange(max(WINDOW, NEWEST)), np.empty(candidates.shape[1], np.int64)
+    own_to = np.full(len(index.offsets), -1, np.int32)
     for query in range(len(candidates)):
         own = slice(asked.offsets[query], asked.offsets[query + 1])
         history, counts = asked.items[own], asked.counts[own][::-1][:NEWEST]
@@ -84,16 +93,20 @@ def _count(index: Occurrences, asked: _Asked, rate: float, candidates: np.ndarra
         mark(columns, candidates[query], True)
         anchored[:] = -1
         for age in range(len(counts)):
-            for owner in index.owners[starts[age] : stops[age]]:
+            for entry in range(starts[age], stops[age]):
+                row, owner = index.rows[entry], index.owners[entry]
                 affinities[owner] += np.sqrt(fading[age]) / np.log(2 + counts[age])
+                end = _end_of(index, owner, asked.horizon[query])
+                overlap = len(history) - 1 - age + end - row  # if this event is the history's own
+                sequence = index.items[index.offsets[owner] : end]
+                if owner == asked.sequences[query] or _goes_on_as(sequence, history, overlap):
+                    own_to[owner] = query
         for age in range(len(counts)):
             for entry in range(starts[age], stops[age]):
                 row, owner = index.rows[entry], index.owners[entry]
-                first, end = index.offsets[owner], index.offsets[owner + 1]
-                if index.times[end - 1] >= asked.horizon[query]:
-                    end = first + np.searchsorted(index.times[first:end], asked.horizon[query])
-                if _begins(history, index.items[first:end]):  # the query's own sequence, or one that adds nothing
+                if own_to[owner] == query:
                     continue
+                first, end = index.offsets[owner], _end_of(index, owner, asked.horizon[query])
                 copies = counts[age] / (stops[age] - starts[age])
                 weight, affinity = copies * fading[age] / np.log1p(end - first), affinities[owner]
                 for other in range(max(first, row - WINDOW), min(end, row + WINDOW + 1)):
@@ -121,6 +134,21 @@ def _count(index: Occurrences, asked: _Asked, rate: float, candidates: np.ndarra
         for age in range(len(counts)):
             affinities[index.owners[starts[age] : stops[age]]] = 0
         mark(columns, candidates[query], False)
+
+
+@kernel
+def _end_of(index: Occurrences, owner: int, horizon: int) -> int:
+    """The row at which a sequence's events before the horizon end."""
+    first, end = index.offsets[owner], index.offsets[owner + 1]
+    return end if index.times[end - 1] < horizon else first + np.searchsorted(index.times[first:end], horizon)
+
+
+@kernel
+def _goes_on_as(sequence: np.ndarray, history: np.ndarray, overlap: int) -> bool:
+    """Whether the history begins with the whole sequence or, as when a client sends the latest items, with its end."""
+    if _begins(history, sequence):
+        return True
+    return LEAST_OVERLAP <= overlap <= len(sequence) and _begins(history, sequence[len(sequence) - overlap :])
 
 
 @kernel

@@ -18,9 +18,7 @@ def later_popularity(batch: Batch) -> Arrays:
     seen = timeline.before(batch.items, batch.now)
     columns = {"item_wait": timeline.nth(batch.items, seen, batch.now)}
     for part in WINDOWS:
-        columns[f"next_{part}th"] = (
-            timeline.before(batch.items, batch.now + (archive.end - archive.start) // part) - seen
-        )
+        columns[f"next_{part}th"] = timeline.before(batch.items, batch.now + archive.period.span // part) - seen
     if (later := batch.sides.get("later_")) is not None:
         waits = np.append(later.times, 0)[later.offsets[1:] - 1] - batch.now
         columns |= {"wait": np.where(later.lengths > 0, waits, np.nan), "length": later.lengths}

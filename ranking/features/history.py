@@ -25,15 +25,15 @@ def repeats(batch: Batch) -> Arrays:
 @feature()
 def taste(batch: Batch) -> Arrays:
     """The candidate's count against those of the history's items."""
-    history, counts = batch.history, batch.archive.events.counts
-    own, starts = np.log1p(counts[history.items], dtype=np.float32), history.offsets[:-1]
+    history = batch.history
+    own, starts = np.log1p(batch.history_counts, dtype=np.float32), history.offsets[:-1]
     summaries = {
         "mean": np.add.reduceat(own, starts) / history.lengths.astype(np.float32),
         "max": np.maximum.reduceat(own, starts),
         "min": np.minimum.reduceat(own, starts),
         "last": own[history.offsets[1:] - 1],
     }
-    candidate = np.log1p(counts[batch.items], dtype=np.float32)
+    candidate = np.log1p(batch.counts, dtype=np.float32)
     columns = {f"over_{name}": candidate - values[:, None] for name, values in summaries.items()}
     return columns | {"length": history.lengths, "last": summaries["last"]}
 
@@ -42,18 +42,19 @@ def taste(batch: Batch) -> Arrays:
 def timing(batch: Batch) -> Arrays:
     """The time since the candidate's first and latest event, and the pauses in the history."""
     timeline, history = batch.archive.timeline, batch.history
-    seen = timeline.before(batch.items, batch.now)
+    seen = batch.archive.counts_before(batch.items, batch.now)
     columns = {
         "item_idle": -timeline.nth(batch.items, seen - 1, batch.now),
         "item_age": -timeline.nth(batch.items, np.minimum(seen - 1, 0), batch.now),
     }
     if batch.timed:
         previous = history.times[np.maximum(history.offsets[1:] - 2, history.offsets[:-1])]
+        last_times = np.minimum(batch.last_times, batch.now)  # or every item would seem older as the run ages
         columns |= {
             "pause": (batch.queries.coming.get(TIME, batch.now) - batch.last_times).clip(min=0),
             "previous_pause": np.where(history.lengths > 1, batch.last_times - previous, np.nan),
             "span": batch.last_times - history.times[history.offsets[:-1]],
-            "debut": np.abs(timeline.nth(batch.items, np.minimum(seen - 1, 0), batch.last_times)),
+            "debut": np.abs(timeline.nth(batch.items, np.minimum(seen - 1, 0), last_times)),
         }
     return columns
 

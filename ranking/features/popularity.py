@@ -4,7 +4,7 @@ import numpy as np
 
 from datamodules.events import Arrays
 from datamodules.options import TIME
-from ranking.archive import Archive
+from ranking.archive import Archive, Timeline
 from ranking.features.registry import Batch, feature
 from zoo.vectors import ages
 
@@ -15,7 +15,16 @@ WINDOWS = (1024, 256, 64, 16, 4)
 @feature()
 def popularity(batch: Batch) -> Arrays:
     """Counts, and where in their sequences an item's events stand, which hints at its age even without times."""
-    return {name: values[batch.items] for name, values in batch.archive.derive(_item_statistics).items()}
+    if not batch.archive.counts_as_of(batch.queries, batch.contest):
+        return {name: values[batch.items] for name, values in batch.archive.derive(_item_statistics).items()}
+    # The statistics that need a sequence's whole length are left out: it lies partly after the query.
+    followed = batch.archive.derive(_followed).before(batch.items, batch.now)
+    sequences = batch.archive.derive(_first_in_sequence).before(batch.items, batch.now)
+    return {
+        "count": batch.counts,
+        "ending": (batch.counts - followed) / batch.counts.clip(min=1),
+        "loyalty": batch.counts / sequences.clip(min=1),
+    }
 
 
 @feature(times=True)
@@ -26,9 +35,9 @@ def recent_popularity(batch: Batch) -> Arrays:
     if batch.timed and TIME not in batch.queries.coming:
         ends["then_"] = np.minimum(batch.last_times, batch.now)
     for name, end in ends.items():
-        total = columns[f"{name}total"] = archive.timeline.before(batch.items, end)
+        total = columns[f"{name}total"] = archive.counts_before(batch.items, end)
         for part in WINDOWS:
-            earlier = archive.timeline.before(batch.items, end - (archive.end - archive.start) // part)
+            earlier = archive.timeline.before(batch.items, end - archive.period.span // part)
             columns[f"{name}last_{part}th"] = total - earlier
         columns[f"{name}trend"] = columns[f"{name}last_16th"] / (total + np.float32(1))
     return columns
@@ -48,6 +57,20 @@ def phase_popularity(batch: Batch) -> Arrays:
         "rise": own - previous,
         "elapsed": (batch.now - start) / (stop - start + 1),
     }
+
+
+def _followed(archive: Archive) -> Timeline:
+    """By item, the times at which another event followed one of its own in a sequence."""
+    events = archive.events
+    rows = np.flatnonzero(ages(events))
+    return Timeline.of(events.items[rows], events.times[rows + 1], events.n_items)
+
+
+def _first_in_sequence(archive: Archive) -> Timeline:
+    """By item, the times at which it entered a sequence."""
+    events = archive.events
+    rows = np.unique(events.owners * events.n_items + events.items, return_index=True)[1]
+    return Timeline.of(events.items[rows], events.times[rows], events.n_items)
 
 
 def _item_statistics(archive: Archive) -> Arrays:

@@ -11,8 +11,7 @@ import numpy as np
 from datamodules.errors import UsageError, unknown
 from datamodules.events import Arrays, Events, Queries
 from datamodules.kdd_split import NO_PHASE
-from datamodules.options import TIME
-from ranking.archive import Archive
+from ranking.archive import END_OF_TIME, Archive
 from ranking.candidates import Candidates
 from zoo.contract import Model
 
@@ -55,14 +54,27 @@ class Batch:
 
     @cached_property
     def now(self) -> np.ndarray:
-        """The time of each query's coming event where it is known, but no later than just after the archive's end."""
-        present = np.full(len(self.queries), self.archive.end + 1)
-        return np.minimum(self.queries.coming.get(TIME, present), present) if self.timed else present
+        return self.archive.now(self.queries)
 
     @cached_property
     def horizon(self) -> np.ndarray:
         """For each query, the time from which events must not be read."""
-        return np.full(len(self.queries), self.archive.end + 1) if self.contest else self.now
+        return np.full(len(self.queries), END_OF_TIME) if self.contest else self.now
+
+    @cached_property
+    def counted_until(self) -> np.ndarray:
+        return self.archive.counted_until(self.queries, self.contest)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """Each candidate's events before its query."""
+        return self.archive.counts_before(self.items, self.counted_until)
+
+    @cached_property
+    def history_counts(self) -> np.ndarray:
+        """The same for the item of each event in the histories."""
+        moments = self.counted_until[self.history.owners]
+        return self.archive.counts_before(self.history.items[:, None], moments)[:, 0]
 
     @cached_property
     def phases(self) -> np.ndarray:

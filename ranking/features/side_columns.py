@@ -4,44 +4,51 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from datamodules.events import Arrays, Events
-from datamodules.vocabulary import UNKNOWN, positions_in
-from ranking.archive import Archive
+from datamodules.events import Arrays, offsets_of
+from datamodules.vocabulary import positions_in
+from ranking.archive import Archive, Timeline
 from ranking.features.registry import Batch, feature
 
 
 class Shares(NamedTuple):
-    """For each value of a categorical column, the share of each item's events that have it."""
+    """For a value of a categorical column, the share of an item's events that have it."""
 
     values: np.ndarray
     pairs: np.ndarray
-    shares: np.ndarray
-    n_items: int
+    """Each `value's place * number of items + item` that occurs."""
+    timeline: Timeline
+    """By a pair's place."""
 
     @classmethod
-    def of(cls, events: Events, name: str) -> Self:
+    def of(cls, archive: Archive, name: str) -> Self:
+        events = archive.events
         values, codes = np.unique(events.columns[name], return_inverse=True)
-        pairs, counts = np.unique(codes * events.n_items + events.items, return_counts=True)
-        return cls(values, pairs, counts / events.counts[pairs % events.n_items], events.n_items)
+        pairs, places = np.unique(codes * events.n_items + events.items, return_inverse=True)
+        return cls(values, pairs, Timeline.of(places, events.times, len(pairs)))
 
-    def compare(self, items: np.ndarray, values: np.ndarray) -> np.ndarray:
-        found = positions_in(self.pairs, positions_in(self.values, values)[:, None] * np.int64(self.n_items) + items)
-        return np.where(found == UNKNOWN, 0, self.shares[found])
+    def compare(self, batch: Batch, values: np.ndarray) -> np.ndarray:
+        codes = positions_in(self.values, values)[:, None]
+        places = positions_in(self.pairs, codes * np.int64(batch.archive.events.n_items) + batch.items)
+        return self.timeline.before(places, batch.counted_until) / batch.counts.clip(min=1)
 
 
 class Means(NamedTuple):
-    """Each item's mean in a numeric column."""
+    """An item's mean in a numeric column, from running totals along each item's events."""
 
-    means: np.ndarray
+    sums: np.ndarray
+    sizes: np.ndarray
 
     @classmethod
-    def of(cls, events: Events, name: str) -> Self:
-        given = events.where(np.isfinite(events.columns[name]))
-        sums = np.bincount(given.items, given.columns[name], events.n_items)
-        return cls(sums / np.where(given.counts, given.counts, np.nan))
+    def of(cls, archive: Archive, name: str) -> Self:
+        values = archive.events.columns[name][archive.occurrences.rows]
+        given = np.isfinite(values)
+        return cls(np.append(0, np.cumsum(np.where(given, values, 0), dtype=np.float64)), offsets_of(given))
 
-    def compare(self, items: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return self.means[items] - values[:, None]
+    def compare(self, batch: Batch, values: np.ndarray) -> np.ndarray:
+        starts = batch.archive.occurrences.starts[:-1][batch.items]
+        stops = starts + batch.counts
+        sizes = self.sizes[stops] - self.sizes[starts]
+        return (self.sums[stops] - self.sums[starts]) / np.where(sizes, sizes, np.nan) - values[:, None]
 
 
 PROFILES: dict[str, type[Shares | Means]] = {"categorical": Shares, "numeric": Means}
@@ -52,16 +59,16 @@ def side_columns(batch: Batch) -> Arrays:
     history, columns = batch.history, {}
     for name, profile in batch.archive.derive(_profiles).items():
         if name in history.columns:
-            columns[f"{name}_last"] = profile.compare(batch.items, history.columns[name][history.offsets[1:] - 1])
+            columns[f"{name}_last"] = profile.compare(batch, history.columns[name][history.offsets[1:] - 1])
         if name in batch.queries.coming:
-            columns[f"{name}_coming"] = profile.compare(batch.items, batch.queries.coming[name])
+            columns[f"{name}_coming"] = profile.compare(batch, batch.queries.coming[name])
     return columns
 
 
 def _profiles(archive: Archive) -> dict[str, Shares | Means]:
     events = archive.events
     return {
-        name: PROFILES[column.kind].of(events, name)
+        name: PROFILES[column.kind].of(archive, name)
         for name, column in events.schema.columns.items()
         if column.kind in PROFILES and name in events.columns
     }

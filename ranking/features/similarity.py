@@ -30,7 +30,7 @@ def products(batch: Batch) -> Arrays:
     if not networks:
         return {}
     joint = np.mean([np.log(np.nan_to_num(opinions[name].scores) + 1e-7) for name in networks], axis=0)
-    counts = np.log1p(batch.archive.events.counts[batch.items], dtype=np.float32)
+    counts = np.log1p(batch.counts, dtype=np.float32)
     return {"networks": joint, "lift": joint - counts, "half_lift": joint - counts / 2} | {
         f"with_{name}": joint + np.log(np.nan_to_num(opinion.relative) + 0.02) / 2
         for name, opinion in opinions.items()

@@ -1,6 +1,6 @@
 """The options of the sequence networks. No torch here."""
 
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -51,6 +51,9 @@ class NetworkConfig(ModelConfig, InputOptions):
 
     def columns(self) -> dict[str, Column]:
         return {name: column for name, column in self.features.items() if column and (column.known or name != TIME)}
+
+    def code(self) -> list[Any]:
+        return [*super().code(), type(self).network]
 
     def with_epochs(self, epochs: int) -> Self:
         return self.model_copy(update={"train": self.train.model_copy(update={"epochs": epochs})})

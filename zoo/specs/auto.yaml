@@ -2,7 +2,10 @@ description: "The one to use: counts, two networks and item content propose, and
 kind: ranker
 sources:
   sasrec: {model: {extends: sasrec, train: {patience: 5}}, candidates: 150}
-  xlnet: {model: {extends: xlnet_smf, negatives: 2048}, candidates: 80}
+  xlnet:
+    # Without its rules for trips, so that it is the same model whatever the columns are called.
+    model: {extends: xlnet_smf, negatives: 2048, reverse: false, rare: 0, mask_rate: 0.4, embed_counts: false}
+    candidates: 80
   transitions: {model: {extends: transitions}, candidates: 80}
   item_cf: {model: {extends: item_cf, window: 20, neighbours: 200}, candidates: 60}
   content: {model: {kind: content}, candidates: 40, needs: content}

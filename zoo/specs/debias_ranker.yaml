@@ -1,4 +1,4 @@
-description: The KDD Cup 2020 Debiasing system for real use, which reads nothing after a query
+description: The KDD Cup 2020 Debiasing system for real use, whose features read nothing after a query
 kind: ranker
 run: {metric: ndcg@50}
 sources:
