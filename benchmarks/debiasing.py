@@ -17,12 +17,12 @@ from datamodules.kdd import read_kdd
 from datamodules.kdd_split import PHASE, split_clicks
 from nextstop.context import Job, Rules
 from nextstop.monitor import Monitor
-from nextstop.specs import load_spec, with_overrides
+from nextstop.specs import load_spec
 from ranking.adjustment import popularity_factors
 from ranking.committee import Committee
 from ranking.features.registry import find
 from ranking.kdd_metric import FINAL_PHASES, fold_scores
-from ranking.ranker_config import Adjustment
+from ranking.ranker_config import Adjustment, RankerConfig
 from ranking.training import Training
 from zoo.metrics import Metric, ranks_of
 from zoo.store import Store
@@ -59,8 +59,12 @@ def main() -> None:
 
 def ablate(run: Path, fold: Fold, job: Job) -> None:
     config, context = load_spec(run / "config.yaml").config, job.context()
-    training = Training(config, find(config.features, config.contest), fold.visible, context)
-    examples, level = training.examples()[0], training.final_level(fold.visible)
+    if not isinstance(config, RankerConfig):
+        raise SystemExit(f"{run} is not a run of debias_contest or debias_ranker.")
+    features = find([name for name, used in config.features.items() if used], config.contest)
+    training = Training(config, features, fold.visible, context)
+    light = config.model_copy(update={"sampling": config.sampling.model_copy(update={"samples": 2})})
+    examples, level = training.lessons().joined(), training.final_level(fold.visible)
     queries, catalogue = fold.held_out.queries, Catalogue.of(fold.visible, repeats=False)
 
     def show(name: str, items: np.ndarray) -> None:
@@ -69,7 +73,6 @@ def ablate(run: Path, fold: Fold, job: Job) -> None:
         print(f"{name:44}full {full:.4f}  half {half:.4f}  recall@{items.shape[1]} {recall:.4f}", flush=True)
 
     def rank(name: str, columns: list[str], adjustments: dict[str, Adjustment]) -> None:
-        light = with_overrides(config, {"sampling.samples": 2})
         committee = Committee.train(light, columns, examples, context, np.inf)
         items, scores = level.rank(queries, committee, catalogue, None)
         for label, adjustment in adjustments.items():
