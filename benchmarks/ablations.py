@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from datamodules.options import DataOptions
 from datamodules.reading import read_log
 from nextstop.context import Job
@@ -34,7 +36,7 @@ def main(data: str, flags: list[str]) -> None:
         folder = Path(scratch)
         context = Job(folder, rules, Monitor(folder, quiet=True), Store(folder / "stages")).context()
 
-        def gains(model: str, override: str):
+        def gains(model: str, override: str) -> np.ndarray:
             fitted = context.fit(model, load_spec(model, ["reverse=true", override]).config, fold.visible)
             return rules.metric.gains(ranks_of(fitted.top_k(fold.held_out.queries, 4).items, fold.held_out.targets))
 

@@ -66,13 +66,20 @@ def prepared(shape: Shape, job: str, model: str) -> Case:
     return case
 
 
+def command_of(job: str, case: Case) -> list[str]:
+    """Empty for a job that has no command."""
+    command = JOBS[job].command
+    return list(map(str, command(case))) if command else []
+
+
 def as_command(job: str, shape: Shape, model: str) -> Timing | None:
     case = prepared(shape, job, model)
     if job == "serve":
         with serving(case.run) as (port, server):
             seconds = sum(seconds for _, seconds in ask(port, iter(case.histories())))
             return Timing(seconds, server.memory_info().rss / 2**30)
-    return timed([*NEXTSTOP, *JOBS[job].command(case)]) if JOBS[job].command else None
+    words = command_of(job, case)
+    return timed([*NEXTSTOP, *words]) if words else None
 
 
 def in_python(job: str, way: str, shapes: list[Shape], model: str) -> list[Timing]:
@@ -106,7 +113,7 @@ def start(arguments: argparse.Namespace) -> Iterator[list[object]]:
         yield [f"`{words}`", best, floor.duration, f"{limit} s", verdict(words, best.seconds < limit)]
     for model in COUNTING:
         case = prepared(WARM_UP, "recommend", model)
-        commands = [[*map(str, JOBS[job].command(case))] for job in ("validate", "recommend", "evaluate")]
+        commands = [command_of(job, case) for job in ("validate", "recommend", "evaluate")]
         script = f"import cli, sys; assert not any(map(cli.main, {commands})); print('torch' in sys.modules)"
         process = timed([sys.executable, "-c", script])
         light = verdict(f"{model} without torch", process.output.endswith("False\n"))
@@ -160,8 +167,8 @@ def main() -> None:
         print(f"- {name}: {shape}; {shape.queries:,} queries")
     for name in arguments.only:
         rows = tables[name](arguments)
-        header = " | ".join(next(rows))
-        method = tables[name].__doc__.format(K=K, TRIALS=TRIALS, REQUESTS=REQUESTS, MOST_GROWTH=MOST_GROWTH)
+        header = " | ".join(map(str, next(rows)))
+        method = str(tables[name].__doc__).format(K=K, TRIALS=TRIALS, REQUESTS=REQUESTS, MOST_GROWTH=MOST_GROWTH)
         print(f"\n## {name.capitalize()}\n\n{' '.join(method.split())}\n")
         print(f"| {header} |\n{'|---' * (header.count('|') + 1)}|")
         for row in rows:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = Path(os.environ.get("NEXTSTOP_PEERS", ROOT / ".peers"))
-NEXTSTOP = [sys.executable, ROOT / "cli.py"]
+NEXTSTOP = [sys.executable, str(ROOT / "cli.py")]
 # A child's peak memory is never reported below its parent's, so a small process stands between.
 LAUNCHER = """
 import os, sys, time
@@ -54,7 +54,8 @@ def timed(command: Sequence[object], environment: Mapping[str, str] = {}, status
         done = subprocess.run(launch, capture_output=True, text=True, env={**os.environ, **environment})
         if done.returncode != status:
             raise SystemExit(f"{done.stderr}Failed: {' '.join(words)}")
-        return Timing(*map(float, figures.read().split()), done.stdout)
+        seconds, peak_gb = map(float, figures.read().split())
+        return Timing(seconds, peak_gb, done.stdout)
 
 
 def in_turn(*commands: Sequence[object]) -> Timing:

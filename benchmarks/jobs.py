@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from pyarrow import csv
@@ -23,19 +23,18 @@ WIDTH = 64
 Work = Callable[[], object]
 
 
-class Case(NamedTuple):
+class Case:
     """A folder of `logs.write_logs`, and a model."""
 
-    folder: Path
-    model: str
-
-    log = property(lambda self: self.folder / "log.csv")
-    queries = property(lambda self: self.folder / "queries.csv")
-    truth = property(lambda self: self.folder / "truth.csv")
-    lists = property(lambda self: self.folder / "lists.csv")
-    run = property(lambda self: self.folder / self.model)
-    pair = property(lambda self: [self.run, self.folder / "item_cf"])
-    out = property(lambda self: self.folder / "out")
+    def __init__(self, folder: Path, model: str) -> None:
+        self.folder, self.model = folder, model
+        self.log = folder / "log.csv"
+        self.queries = folder / "queries.csv"
+        self.truth = folder / "truth.csv"
+        self.lists = folder / "lists.csv"
+        self.run = folder / model
+        self.pair = [self.run, folder / "item_cf"]
+        self.out = folder / "out"
 
     def histories(self) -> list[list[str]]:
         table = csv.read_csv(self.queries).to_pandas().astype(str)
@@ -50,8 +49,9 @@ def reading(case: Case) -> Work:
 
 def inspecting(case: Case) -> Work:
     from datamodules.audit import audit
+    from datamodules.reading import read_log
 
-    return lambda: audit(reading(case)())
+    return lambda: audit(read_log(case.log))
 
 
 def scoring_files(case: Case) -> Work:
@@ -112,17 +112,18 @@ def top_k_alone(case: Case) -> Work:
 
 def trials_alone(case: Case) -> Work:
     """Each trial's fit and scoring, in memory"""
+    from datamodules.reading import read_log
     from datamodules.splits import sample, split
     from nextstop.specs import load_spec
     from zoo.contract import build
     from zoo.metrics import MOST_CHECKS
 
-    (fold,), config = split(reading(case)().events, "time"), load_spec(case.model).config
+    (fold,), config = split(read_log(case.log).events, "time"), load_spec(case.model).config
 
-    def trial() -> None:
+    def trial() -> object:
         model = build(config)
         model.fit(fold.visible, SimpleNamespace(repeats=False))
-        model.top_k(sample(fold.held_out, MOST_CHECKS).queries, 10)
+        return model.top_k(sample(fold.held_out, MOST_CHECKS).queries, 10)
 
     return lambda: [trial() for _ in range(TRIALS)]
 
@@ -134,7 +135,7 @@ def products_alone(case: Case) -> Work:
     class Stopwatch(TorchDispatchMode):
         seconds = 0.0
 
-        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
             started = time.perf_counter()
             result = function(*arguments, **options or {})
             if any(word in function.name() for word in ("mm", "linear", "dot_product")):

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 STARTED = time.perf_counter()
 
@@ -15,11 +16,13 @@ import torch  # noqa: E402
 from pytorch_lightning import Callback, Trainer  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
+from datamodules.events import Events  # noqa: E402
 from datamodules.reading import read_log  # noqa: E402
 from datamodules.sequences import SequenceDataModule  # noqa: E402
 from datamodules.splits import default_split, split  # noqa: E402
 from nextstop.machine import tune_process  # noqa: E402
 from nextstop.specs import load_spec  # noqa: E402
+from zoo.networks.config import NetworkConfig  # noqa: E402
 from zoo.networks.model import build_network  # noqa: E402
 
 WARM_UP, STEPS = 15, 25
@@ -34,7 +37,7 @@ class Products(TorchDispatchMode):
         super().__init__()
         self.operands: list[tuple[torch.Tensor, ...]] = []
 
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         if function in PRODUCTS:
             self.operands.append(tuple(operand.detach() for operand in arguments[-2:]))
         return function(*arguments, **options or {})
@@ -48,7 +51,7 @@ class Clock(Callback):
     def __init__(self) -> None:
         self.ends: list[float] = []
 
-    def on_train_batch_end(self, *_) -> None:
+    def on_train_batch_end(self, *_: object) -> None:
         self.ends.append(time.perf_counter())
 
 
@@ -61,14 +64,16 @@ def seconds_of(work: Callable[[], object]) -> float:
     return median(times)
 
 
-def measure(events, name: str, reading: float) -> None:
+def measure(events: Events, name: str, reading: float) -> None:
     started = time.perf_counter()
     config = load_spec(name).config
+    if not isinstance(config, NetworkConfig):
+        raise SystemExit(f"{name} is not a single network.")
     data = SequenceDataModule(events, config)
     data.step(0, 0)
     ready = reading + time.perf_counter() - started
     network, clock = build_network(config, data.shape), Clock()
-    quiet = {
+    quiet: dict[str, Any] = {
         "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,
