@@ -104,14 +104,15 @@ def verdict(what: str, holds: bool) -> str:
 
 
 def start(arguments: argparse.Namespace) -> Iterator[list[object]]:
-    """Whole processes, each the best of five. The floor is a process that only imports pydantic and YAML."""
+    """Whole processes, each the best of {ROUNDS}. The floor is a process that only imports pydantic and YAML."""
     yield ["Command", "Time", "Floor", "Limit", ""]
-    floor = min(timed([sys.executable, "-c", "import yaml; from pydantic import BaseModel"]) for _ in range(5))
+    rounds = range(arguments.rounds)
+    floor = min(timed([sys.executable, "-c", "import yaml; from pydantic import BaseModel"]) for _ in rounds)
     slips = "fit --model sasrec widht=8", "fit --model sasrec --split lats", "recommend --run nowhere --history a"
     for words, limit, status in [("--help", 0.5, 0), ("models", 0.5, 0), *((slip, 1, 2) for slip in slips)]:
-        best = min(timed([*NEXTSTOP, *words.split()], status=status) for _ in range(5))
+        best = min(timed([*NEXTSTOP, *words.split()], status=status) for _ in rounds)
         yield [f"`{words}`", best, floor.duration, f"{limit} s", verdict(words, best.seconds < limit)]
-    for model in COUNTING:
+    for model in (model for model in COUNTING if model in arguments.models):
         case = prepared(WARM_UP, "recommend", model)
         commands = [command_of(job, case) for job in ("validate", "recommend", "evaluate")]
         script = f"import cli, sys; assert not any(map(cli.main, {commands})); print('torch' in sys.modules)"
@@ -159,6 +160,7 @@ def main() -> None:
     for flag, choices in (("--only", tables), ("--jobs", JOBS), ("--logs", LOGS), ("--models", built_in())):
         parser.add_argument(flag, nargs="+", choices=list(choices), default=list(choices))
     parser.add_argument("--scale", type=float, default=1, help="times the events and items of every log")
+    parser.add_argument("--rounds", type=int, default=5, help="how often each command of `start` is run")
     arguments, started = parser.parse_args(), time.time()
     print("A command is a whole process. A Python call is timed without imports, after the same call on a tiny log;")
     print("its memory is its process's. All logs are synthetic.\n")
@@ -168,7 +170,9 @@ def main() -> None:
     for name in arguments.only:
         rows = tables[name](arguments)
         header = " | ".join(map(str, next(rows)))
-        method = str(tables[name].__doc__).format(K=K, TRIALS=TRIALS, REQUESTS=REQUESTS, MOST_GROWTH=MOST_GROWTH)
+        method = str(tables[name].__doc__).format(
+            K=K, TRIALS=TRIALS, REQUESTS=REQUESTS, MOST_GROWTH=MOST_GROWTH, ROUNDS=arguments.rounds
+        )
         print(f"\n## {name.capitalize()}\n\n{' '.join(method.split())}\n")
         print(f"| {header} |\n{'|---' * (header.count('|') + 1)}|")
         for row in rows:

@@ -1,6 +1,6 @@
 """node2vec beside PecanPy with gensim, from the click files to a file of vectors, as whole processes.
 
-    python benchmarks/node2vec.py KDD_FOLDER [--walks 3]
+    python benchmarks/node2vec.py KDD_FOLDER [--walks 3] [--no-peer]
 
 Graph, walks, window, width, learning rate and threads are the same. Both read a copy of the folder that lacks each
 query user's last click, and their vectors are scored on those clicks by the same code.
@@ -49,10 +49,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--walks", type=int, default=3, help="from each node")
+    parser.add_argument("--no-peer", action="store_true", help="time nextstop alone")
     arguments = parser.parse_args()
     config, threads = GraphEmbeddingConfig(epochs=arguments.walks), thread_count()
     settings = json.dumps(config.model_dump(mode="json") | {"threads": threads})
-    python = peer_python("pecanpy", ["pecanpy==2.0.9", "gensim==4.4.0", "pyarrow==21.*"])
     log = read_kdd(arguments.folder)
     fold = split_clicks(log.events)
     print(f"{len(fold.visible):,} clicks, {config.epochs} walks a node, {threads} threads")
@@ -62,6 +62,9 @@ def main() -> None:
         fit = ["fit", "--model", "node2vec", "--epochs", config.epochs, "--split", "none", "--data", folder]
         ours = in_turn([*NEXTSTOP, *fit, "--out", run], [*NEXTSTOP, "export", "--run", run, "--out", out])
         print(f"nextstop: {ours}; {accuracy(out, log, fold, config)}", flush=True)
+        if arguments.no_peer:
+            return
+        python = peer_python("pecanpy", ["pecanpy==2.0.9", "gensim==4.4.0", "pyarrow==21.*"])
         peer = [python, ROOT / "benchmarks/peers/pecanpy_node2vec.py", folder, out, settings]
         theirs = timed(peer, {"NUMBA_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"})
         print(f"PecanPy and gensim: {theirs}; {accuracy(out, log, fold, config)}")

@@ -1,10 +1,10 @@
 """SASRec beside tuned RePlay: time to NDCG@10 0.060, and the top 10 for every user from a loaded model.
 
-python benchmarks/sasrec.py Beauty.txt
+python benchmarks/sasrec.py Beauty.txt [--no-peer]
 """
 
+import argparse
 import json
-import sys
 import tempfile
 import timeit
 from pathlib import Path
@@ -17,8 +17,12 @@ GOAL = 0.060
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
 
-def main(lines: Path) -> None:
-    python = peer_python("replay", ["torch==2.13.0"], ["replay-rec==0.22.*", "lightning"])
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("lines", type=Path)
+    parser.add_argument("--no-peer", action="store_true", help="time nextstop alone")
+    arguments = parser.parse_args()
+    lines = arguments.lines
     with tempfile.TemporaryDirectory() as scratch:
         shorter, out = without_last_items(lines, Path(scratch)), Path(scratch, "run")
         flags = ["--model", "sasrec", "--split", "none", "--epochs", 10]
@@ -33,6 +37,9 @@ def main(lines: Path) -> None:
         f"{ours.peak_gb:.2f} GB; top 10 in fp32 {ranking:.3f} s (at first {first:.3f} s)",
         flush=True,
     )
+    if arguments.no_peer:
+        return
+    python = peer_python("replay", ["torch==2.13.0"], ["replay-rec==0.22.*", "lightning"])
     theirs = timed([python, ROOT / "benchmarks/peers/replay_sasrec.py", lines, GOAL], ALLOCATOR)
     peer = json.loads(theirs.output)
     print(
@@ -48,4 +55,4 @@ def main(lines: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

@@ -60,7 +60,8 @@ def measure(port: int, server: psutil.Process, histories: list[list[str]], secon
 
 
 if __name__ == "__main__":
-    lines = random.Random(0).sample(Path(sys.argv[2]).read_text().splitlines(), REQUESTS)
+    lines = Path(sys.argv[2]).read_text().splitlines()
+    lines = random.Random(0).sample(lines, min(REQUESTS, len(lines)))
     load = float(sys.argv[3]) if len(sys.argv) > 3 else 60
     with serving(sys.argv[1]) as (port, server):
         measure(port, server, [line.split()[1:] for line in lines], load)

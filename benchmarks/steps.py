@@ -85,9 +85,9 @@ def measure(events: Events, name: str, reading: float) -> None:
     step = (clock.ends[-1] - clock.ends[WARM_UP - 1]) / STEPS
     with Products() as products:
         with torch.autocast("cpu", torch.bfloat16):
-            loss = network.training_step(data.step(0, 1))
+            loss = network.training_step(data.step(0, 1 % data.n_steps))
         loss.backward()
-    floor, loader = seconds_of(products.replay), seconds_of(lambda: data.step(0, 2))
+    floor, loader = seconds_of(products.replay), seconds_of(lambda: data.step(0, 2 % data.n_steps))
     print(
         f"{name}: {data.n_steps:,} steps an epoch of {step * 1e3:.1f} ms; products alone {floor * 1e3:.1f} ms "
         f"({step / floor:.2f}x); loader {loader / step:.1%}; first batch {ready:.1f} s after the start; "
