@@ -67,6 +67,8 @@ def recommend(arguments: Arguments) -> None:
 
 def evaluate(arguments: Arguments) -> None:
     """Score a run on the last event of each sequence, or a file of recommendations against the answers."""
+    from datamodules.outputs import write_text
+
     if arguments.run and arguments.data and not (arguments.recommendations or arguments.truth):
         from nextstop.run import load
 
@@ -80,7 +82,7 @@ def evaluate(arguments: Arguments) -> None:
     else:
         raise UsageError("Pass either --run and --data, or --recommendations and --truth.")
     if arguments.out:
-        arguments.out.write_text(display.as_json(scores))
+        write_text(arguments.out, display.as_json(scores))
     else:
         print(display.evaluation(scores))
 
@@ -125,9 +127,10 @@ def serve(arguments: Arguments) -> None:
 
 def export(arguments: Arguments) -> None:
     """Write a run's item vectors as Parquet, for a vector index."""
+    from datamodules.outputs import write_parquet
     from nextstop.run import load
 
-    load(arguments.run).item_vectors().to_parquet(arguments.out)
+    write_parquet(arguments.out, load(arguments.run).item_vectors())
 
 
 def inspect(arguments: Arguments) -> None:
@@ -148,7 +151,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(action.__name__, help=action.__doc__, description=action.__doc__)
         sub.set_defaults(action=action)
         sub.add_argument(
-            "--plugin", action="append", default=[], metavar="FILE.py", help="Your own models or features."
+            "--plugin", type=Path, action="append", default=[], metavar="FILE.py", help="Your own models or features."
         )
         for group in groups:
             _add_flags(sub, group)
@@ -224,6 +227,10 @@ def parse(argv: list[str] | None) -> Arguments:
 
 
 def execute(arguments: Arguments) -> None:
+    if arguments.action in (recommend, evaluate, export, report) and arguments.out:
+        from datamodules.outputs import check_output
+
+        check_output(arguments.out, _inputs(arguments))
     if arguments.plugin:
         from nextstop.plugins import load_plugins
 
@@ -281,6 +288,13 @@ def _add_training(add: Callable[..., Any]) -> None:
 def _given(arguments: Arguments, *wanted: str | type[Options]) -> dict[str, Any]:
     names = [name for entry in wanted for name in ([entry] if isinstance(entry, str) else entry.model_fields)]
     return {name: getattr(arguments, name) for name in names}
+
+
+def _inputs(arguments: Arguments) -> list[Path]:
+    """Every path on the command line but --out."""
+    given = [value for name, value in vars(arguments).items() if name != "out"]
+    values = [value for entry in given for value in (entry if isinstance(entry, list) else [entry])]
+    return [value for value in values if isinstance(value, Path)]
 
 
 def _checked_spec(arguments: Arguments) -> "Spec":

@@ -1,9 +1,7 @@
 """Recommendations with their raw ids, and the files that are written from them."""
 
-import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,11 +10,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-import pyarrow.parquet
 
 from datamodules.errors import UsageError, unknown
 from datamodules.kernels import in_threads, streamed
-from datamodules.text import about
+from datamodules.outputs import check_output, write_parquet, writing
 
 Format = Literal["long", "booking", "kdd"]
 LONG = ["sequence_id", "rank", "item_id", "score"]
@@ -32,6 +29,8 @@ class TopLists(NamedTuple):
     items: np.ndarray
     """Places in `item_ids`. A short row ends in negative ones."""
     scores: np.ndarray
+    inputs: Sequence[Path] = ()
+    """The run and the data, which `write` must not replace."""
 
     def frame(self) -> pd.DataFrame:
         return self._table("long").to_pandas()
@@ -51,10 +50,11 @@ class TopLists(NamedTuple):
                     sys.stdout.write(str(piece, "utf-8"))
             sys.stdout.flush()
             return
-        with about(out), _in_place_of(Path(out)) as path, path.open("wb") as file:
-            if Path(out).suffix.lower() == ".parquet":
-                pyarrow.parquet.write_table(self._table(format), file)
-            else:
+        check_output(out, self.inputs)
+        if Path(out).suffix.lower() == ".parquet":
+            write_parquet(out, self._table(format))
+        else:
+            with writing(out) as file:
                 file.writelines(self._csv(format))
 
     @property
@@ -94,19 +94,3 @@ class TopLists(NamedTuple):
         if format != "kdd":
             yield (",".join(self._piece(0, 0, format).column_names) + "\n").encode()
         yield from streamed(lines, len(self.items), self._rows_per_piece, self._rows_per_piece)
-
-
-@contextmanager
-def _in_place_of(out: Path) -> Iterator[Path]:
-    """A path that takes the place of `out` once it is written whole."""
-    if out.exists() and not out.is_file():  # a device or a pipe cannot be replaced
-        yield out
-        return
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
-    try:
-        yield partial
-        partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -121,7 +121,8 @@ class Run:
             tell(f"Skipped {skipped:,} of {len(queries.history):,} history items, which the run does not know.")
         if empty := np.count_nonzero(known.lengths == 0):
             tell(f"{empty:,} of {len(queries):,} histories hold no known item, and get popular items.")
-        return TopLists(pa.array(ids, pa.large_string()), self._item_ids, *ranking)
+        inputs = [Path(source).absolute() for source in (self.path, data) if isinstance(source, str | Path)]
+        return TopLists(pa.array(ids, pa.large_string()), self._item_ids, ranking.items, ranking.scores, inputs)
 
     def rank(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking:
         """Item codes for queries: what `recommend`, `evaluate` and the server all call."""

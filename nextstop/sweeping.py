@@ -11,6 +11,7 @@ from typing import Any
 from datamodules.errors import UsageError
 from datamodules.events import Fold, fingerprint
 from datamodules.log import Log
+from datamodules.outputs import write_text
 from datamodules.tables import Source
 from nextstop import plugins as plugin_files
 from nextstop.context import FitContext
@@ -115,9 +116,9 @@ def sweep(
             "fallbacks": ["The time limit cut the training short."] if context.job.cut_short else [],
             "seconds": {"trials": searched, "total": time.time() - started},
         }
-        (folder / "best.yaml").write_text(dump_spec(configs["best"], run_settings(rules, settings, log)), "utf-8")
-        study.table().to_csv(folder / "trials.csv", index=False)
-        (folder / SWEEP_RESULTS).write_text(json.dumps(results, indent=1))
+        write_text(folder / "best.yaml", dump_spec(configs["best"], run_settings(rules, settings, log)))
+        write_text(folder / "trials.csv", study.table().to_csv(index=False))
+        write_text(folder / SWEEP_RESULTS, json.dumps(results, indent=1))
         if study.is_idle:  # the same command on another machine may still be using the trials' stages
             context.job.store.keep_only(set(context.job.used))
     with tracking(settings.wandb, plan.name, folder) as tracker:

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from datamodules.errors import UsageError
+from datamodules.outputs import check_output, write_text
 from nextstop import __version__, display
 from nextstop.reports.charts import charts_of
 from nextstop.reports.findings import Findings
@@ -28,7 +29,9 @@ def report(runs: Sequence[str | Path | Run], out: str | Path) -> None:
     """Writes the report on these folders of runs or sweeps."""
     if Path(out).suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out must end in .html, and {out} does not.")
-    all_findings = [Findings.of(run.path if isinstance(run, Run) else Path(run)) for run in runs]
+    folders = [run.path if isinstance(run, Run) else Path(run) for run in runs]
+    check_output(out, folders)
+    all_findings = [Findings.of(folder) for folder in folders]
     sections = [
         {
             "name": findings.name,
@@ -44,8 +47,7 @@ def report(runs: Sequence[str | Path | Run], out: str | Path) -> None:
     page = templates.get_template("page.html").render(
         sections=sections, comparison=_comparison(all_findings), plotly=get_plotlyjs(), version=__version__
     )
-    Path(out).parent.mkdir(parents=True, exist_ok=True)
-    Path(out).write_text(page, "utf-8")
+    write_text(out, page)
 
 
 def _comparison(all_findings: list[Findings]) -> list[dict[str, Any]]:
