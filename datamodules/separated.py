@@ -13,20 +13,22 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from datamodules.errors import UsageError
+from datamodules.formulas import unescaped
 from datamodules.headers import HEAD_ROWS, LINES, header_row, too_many_fields, under_header
 from datamodules.names import fold
 
 HEAD_LINES, HEAD_CHARACTERS = 1000, 1 << 20
 MAX_HEADER_LENGTH = 100_000
 _SEPARATOR, _LINE_END = re.compile(r"[,;\t|]"), re.compile(r"\r\n?|\n")
+_ESCAPED_FORMULA = re.compile(r"""(?<![^,])(?:'+\s*[-+=@][^,]*|"'+\s*[-+=@](?:[^"]|"")*")""")
 
 
 def read_separated(text: str, wanted: set[str], lines: bool) -> pd.DataFrame:
     head = [line[:MAX_HEADER_LENGTH] for line in _LINE_END.split(text[:HEAD_CHARACTERS], HEAD_LINES)[:HEAD_LINES]]
-    filled = [line.strip() for line in head if line.strip()]
+    filled = [_without_formulas(line.strip()) for line in head if line.strip()]
     header = header_row([_SEPARATOR.split(line) for line in head[:HEAD_ROWS]], wanted)
     if header is not None and _SEPARATOR.search(head[header]):
-        separator = _separator(head[header : header + 3])
+        separator = _only_separator(head[header]) or _separator(head[header : header + 3])
     elif 2 * sum(bool(_SEPARATOR.search(line)) for line in filled) > len(filled):
         separator = _separator(filled)
         if lines and separator == "\t" and _are_uneven(filled):
@@ -45,6 +47,8 @@ def read_separated(text: str, wanted: set[str], lines: bool) -> pd.DataFrame:
     cells = _read_even(body, separator, skip, len(rows[0]))
     if cells is None:
         cells = _read_uneven(body, separator, skip, max(map(len, rows)) + 1)
+    if b"'" in body:
+        cells = unescaped(cells)
     return under_header(cells, None if header is None else rows[0], f"text separated by {separator!r}")
 
 
@@ -53,10 +57,20 @@ def _names_several(line: str, wanted: set[str]) -> bool:
     return fold(line) not in wanted and len(wanted.intersection(map(fold, line.split()))) > 1
 
 
+def _without_formulas(line: str) -> str:
+    """We write formulas between commas, so the pipe in `'+cmd|x` is no sign of a separator."""
+    return _ESCAPED_FORMULA.sub("formula", line) if "'" in line else line
+
+
+def _only_separator(text: str) -> str | None:
+    present = set(_SEPARATOR.findall(text))
+    return present.pop() if len(present) == 1 else None
+
+
 def _separator(lines: list[str]) -> str:
     sample = "\n".join(lines) + "\n"
-    if len(present := set(_SEPARATOR.findall(sample))) == 1:
-        return present.pop()
+    if only := _only_separator(sample):
+        return only
     import duckdb
 
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"autoinstall_known_extensions": False}) as db:

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from datamodules.errors import UsageError, unknown
+from datamodules.formulas import escaped
 from datamodules.kernels import in_threads, streamed
 from datamodules.outputs import check_output, write_parquet, writing
 
@@ -86,9 +87,11 @@ class TopLists(NamedTuple):
             include_header=False, batch_size=2**13, quoting_style="needed" if quoted else "none"
         )
 
+        safe = self._replace(query_ids=escaped(self.query_ids), item_ids=escaped(self.item_ids))
+
         def lines(start: int, stop: int) -> pa.Buffer:
             sink = pa.BufferOutputStream()
-            pyarrow.csv.write_csv(self._piece(start, stop, format), sink, options)
+            pyarrow.csv.write_csv(safe._piece(start, stop, format), sink, options)
             return sink.getvalue()
 
         if format != "kdd":

@@ -11,6 +11,7 @@ from typing import Protocol
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from datamodules.formulas import escaped_cell
 from nextstop.tracking import Tracker
 
 SECONDS_BETWEEN_LINES = 2.0
@@ -53,7 +54,8 @@ class Monitor:
     def report(self, stage: str, step: int, values: Mapping[str, float]) -> None:
         with (self.logs / "curves.csv").open("a", newline="", encoding="utf-8") as file:
             header = [] if file.tell() else [("stage", "step", "name", "value")]
-            csv.writer(file).writerows([*header, *((stage, step, name, value) for name, value in values.items())])
+            rows = [(escaped_cell(stage), step, escaped_cell(name), value) for name, value in values.items()]
+            csv.writer(file).writerows([*header, *rows])
         if self.tracker:
             self.tracker.log(stage, step, values)
         latest = f"{step}: " + ", ".join(f"{name} {value:.4f}" for name, value in values.items())

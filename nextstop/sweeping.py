@@ -10,6 +10,7 @@ from typing import Any
 
 from datamodules.errors import UsageError
 from datamodules.events import Fold, fingerprint
+from datamodules.formulas import as_csv
 from datamodules.log import Log
 from datamodules.outputs import write_text
 from datamodules.tables import Source
@@ -117,7 +118,7 @@ def sweep(
             "seconds": {"trials": searched, "total": time.time() - started},
         }
         write_text(folder / "best.yaml", dump_spec(configs["best"], run_settings(rules, settings, log)))
-        write_text(folder / "trials.csv", study.table().to_csv(index=False))
+        write_text(folder / "trials.csv", as_csv(study.table()))
         write_text(folder / SWEEP_RESULTS, json.dumps(results, indent=1))
         if study.is_idle:  # the same command on another machine may still be using the trials' stages
             context.job.store.keep_only(set(context.job.used))

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from datamodules.formulas import unescaped
 from nextstop.record import SWEEP_RESULTS, read_versioned
 from nextstop.run import Run
 from zoo.metrics import Metric
@@ -30,10 +31,11 @@ class Findings:
     @classmethod
     def of(cls, folder: Path) -> Self:
         path, name = folder / "logs" / "curves.csv", folder.resolve().name
-        curves = pd.read_csv(path) if path.exists() else None
+        curves = unescaped(pd.read_csv(path)) if path.exists() else None
         if (folder / SWEEP_RESULTS).exists():
             results = read_versioned(folder / SWEEP_RESULTS)
-            queries, trials = pd.read_parquet(folder / "held_out.parquet"), pd.read_csv(folder / "trials.csv")
+            queries = pd.read_parquet(folder / "held_out.parquet")
+            trials = unescaped(pd.read_csv(folder / "trials.csv"))
             return cls(name, results, curves, queries, trials)
         run = Run(folder)
         queries, ranking = run.held_out() if run.record.folds else (None, None)
