@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from datamodules.errors import UsageError
 from datamodules.options import DataOptions, Options
+from datamodules.terminal import say, show
 from nextstop import __version__, display
 from nextstop.machine import is_out_of_memory, tune_process, using_threads
 from nextstop.settings import Protocol, Resources, Settings, parse_flags
@@ -29,9 +30,9 @@ def models(arguments: Arguments) -> None:
 
     if arguments.name:
         rows = specs.describe_options(specs.load_spec(arguments.name).config)
-        print(display.table([(f"{key}={'null' if value is None else value}", text) for key, value, text in rows]))
+        show(display.table([(f"{key}={'null' if value is None else value}", text) for key, value, text in rows]))
     else:
-        print(display.table(list(specs.descriptions().items())))
+        show(display.table(list(specs.descriptions().items())))
 
 
 def fit(arguments: Arguments) -> None:
@@ -42,7 +43,7 @@ def fit(arguments: Arguments) -> None:
 
     out = arguments.out or folder.free_name(spec.name, arguments.resume, arguments.overwrite)
     given = _given(arguments, "items", "overrides", "epochs", "resume", "overwrite", Settings)
-    _show(fitting.fit(arguments.model, arguments.data, out=out, **given))
+    _show_run(fitting.fit(arguments.model, arguments.data, out=out, **given))
 
 
 def recommend(arguments: Arguments) -> None:
@@ -84,14 +85,14 @@ def evaluate(arguments: Arguments) -> None:
     if arguments.out:
         write_text(arguments.out, display.as_json(scores))
     else:
-        print(display.evaluation(scores))
+        show(display.evaluation(scores))
 
 
 def blend(arguments: Arguments) -> None:
     """Blend finished runs that share their data and folds."""
     from nextstop import blending
 
-    _show(blending.blend(arguments.runs, **_given(arguments, "out", "weights", "overwrite")))
+    _show_run(blending.blend(arguments.runs, **_given(arguments, "out", "weights", "overwrite")))
 
 
 def sweep(arguments: Arguments) -> None:
@@ -102,8 +103,8 @@ def sweep(arguments: Arguments) -> None:
 
     names = ("trials", "out", "workers", "storage", "prune", "items", "overrides", "epochs")
     given = _given(arguments, *names, Settings)
-    print(display.sweep(sweeping.sweep(arguments.model, arguments.data, **given)))
-    print(f"Saved the winner as {arguments.out / 'best.yaml'}", file=sys.stderr)
+    show(display.sweep(sweeping.sweep(arguments.model, arguments.data, **given)))
+    say(f"Saved the winner as {arguments.out / 'best.yaml'}")
 
 
 def report(arguments: Arguments) -> None:
@@ -139,7 +140,7 @@ def inspect(arguments: Arguments) -> None:
     from datamodules.reading import read_log
 
     log = read_log(arguments.data, parse_flags(DataOptions, _given(arguments, DataOptions)), items=arguments.items)
-    print(display.table(list(audit(log).items())))
+    show(display.table(list(audit(log).items())))
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -306,13 +307,13 @@ def _checked_spec(arguments: Arguments) -> "Spec":
     return spec
 
 
-def _show(run: "Run") -> None:
-    print(display.leaderboard(run.metrics))
-    print(f"Saved the run in {run.path}", file=sys.stderr)
+def _show_run(run: "Run") -> None:
+    show(display.leaderboard(run.metrics))
+    say(f"Saved the run in {run.path}")
 
 
 def _fail(message: str, status: int) -> int:
-    print(message, file=sys.stderr)
+    say(message)
     return status
 
 

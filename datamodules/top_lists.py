@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from datamodules.errors import UsageError, unknown
 from datamodules.formulas import escaped
 from datamodules.kernels import in_threads, streamed
 from datamodules.outputs import check_output, write_parquet, writing
+from datamodules.terminal import printable
 
 Format = Literal["long", "booking", "kdd"]
 LONG = ["sequence_id", "rank", "item_id", "score"]
@@ -44,7 +45,7 @@ class TopLists(NamedTuple):
             raise UsageError(f"--format {format} needs {width} items for every query. Pass --k {width}.")
         if out is None:
             sys.stdout.flush()
-            for piece in self._csv(format):  # UTF-8 whatever the locale; a notebook takes only text
+            for piece in self._csv_for(sys.stdout, format):  # UTF-8 whatever the locale; a notebook takes only text
                 if hasattr(sys.stdout, "buffer"):
                     sys.stdout.buffer.write(piece)
                 else:
@@ -56,7 +57,7 @@ class TopLists(NamedTuple):
             write_parquet(out, self._table(format))
         else:
             with writing(out) as file:
-                file.writelines(self._csv(format))
+                file.writelines(self._csv_for(file, format))
 
     @property
     def _rows_per_piece(self) -> int:
@@ -76,6 +77,11 @@ class TopLists(NamedTuple):
     def _table(self, format: Format) -> pa.Table:
         size = self._rows_per_piece
         return pa.Table.from_batches(in_threads(lambda a, b: self._piece(a, b, format), len(self.items), size, size))
+
+    def _csv_for(self, file: IO, format: Format) -> Iterator[bytes | pa.Buffer]:
+        """Files and pipes get the exact ids, and a terminal harmless ones."""
+        pieces = self._csv(format)
+        return (printable(str(piece, "utf-8")).encode() for piece in pieces) if file.isatty() else pieces
 
     def _csv(self, format: Format) -> Iterator[bytes | pa.Buffer]:
         # Arrow quotes all text or none, and the contests' scripts expect none.

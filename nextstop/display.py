@@ -4,9 +4,11 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from datamodules.terminal import printable
+
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    texts = [list(map(str, row)) for row in rows]
+    texts = [[printable(str(cell)).replace("\n", r"\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in texts)
 

@@ -8,8 +8,8 @@ import pandas as pd
 
 from datamodules.errors import UsageError
 from datamodules.submissions import read_recommendations, read_truth
+from datamodules.terminal import say
 from datamodules.vocabulary import Vocabulary
-from nextstop.monitor import say
 from nextstop.settings import MOST_RECOMMENDATIONS
 from ranking.kdd_metric import official_scores
 from zoo.metrics import Metric, summarise

@@ -1,7 +1,6 @@
 """Where a fit's progress goes: the terminal, a CSV file and, if asked, W&B. A stage is named like `fold-1/mlp`."""
 
 import csv
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from datamodules.formulas import escaped_cell
+from datamodules.terminal import printable, say
 from nextstop.tracking import Tracker
 
 SECONDS_BETWEEN_LINES = 2.0
@@ -23,10 +23,6 @@ class Listener(Protocol):
     def progress(self, stage: str, done: int, total: int) -> None: ...
 
     def say(self, message: str) -> None: ...
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 class Monitor:
@@ -60,7 +56,7 @@ class Monitor:
             self.tracker.log(stage, step, values)
         latest = f"{step}: " + ", ".join(f"{name} {value:.4f}" for name, value in values.items())
         if self.draws:
-            self.bars.update(self._task(stage), latest=latest)
+            self.bars.update(self._task(stage), latest=printable(latest))
         elif not self.quiet and time.time() - self._last_line > SECONDS_BETWEEN_LINES:
             self._last_line = time.time()
             say(f"  {stage} {latest}")
@@ -71,7 +67,7 @@ class Monitor:
 
     def say(self, message: str) -> None:
         with (self.logs / "messages.txt").open("a", encoding="utf-8") as file:
-            print(message, file=file)
+            print(printable(message), file=file)
         if not self.quiet:
             say(message)
 
@@ -80,5 +76,5 @@ class Monitor:
             if self._bar:
                 self.bars.remove_task(self._bar[1])
             self.bars.start()
-            self._bar = stage, self.bars.add_task(stage, total=None, latest="")
+            self._bar = stage, self.bars.add_task(printable(stage), total=None, latest="")
         return self._bar[1]

@@ -1,13 +1,13 @@
 """Weights & Biases: one run for each fit of a job, in one group. Its failures never stop a training."""
 
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from datamodules.errors import UsageError
+from datamodules.terminal import say
 
 
 def check_login(mode: str | None) -> None:
@@ -68,7 +68,7 @@ class Tracker:
             yield
         except Exception as error:
             if self.working:
-                print(f"W&B failed, and the fit goes on without it: {error}", file=sys.stderr)
+                say(f"W&B failed, and the fit goes on without it: {error}")
             self.working = False
 
 

@@ -1,0 +1,23 @@
+"""All text for people goes through here, because an id or a file name may hold codes that a terminal would obey."""
+
+import re
+import sys
+
+_CONTROLS = re.compile(
+    r"[\x00-\x09\x0b-\x1f\x7f-\x9f"  # C0 but for the line feed, and C1
+    r"\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"  # what reorders or breaks a line
+    r"\ud800-\udfff]"  # the bytes of a file name that are not UTF-8
+)
+
+
+def printable(text: str) -> str:
+    """With control characters spelt as Python spells them. Line feeds stay."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def show(result: str) -> None:
+    print(printable(result))
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
