@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,23 +10,40 @@ from typing import Any
 from datamodules.errors import UsageError
 from datamodules.terminal import say
 
+UPLOAD_SECONDS = 60
+"""How long the end of a job waits for W&B, unless WANDB_FINISH_TIMEOUT says otherwise. W&B's own wait has no end."""
+
+_cut_off: set[str] = set()
+"""The groups that met an outage. Their later runs are offline, or each trial of a sweep would wait anew."""
+
 
 def check_login(mode: str | None) -> None:
     """Fails at once where W&B would prompt for ever, or fail after the data was read."""
     if mode:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # read once, at W&B's first use
         os.environ.setdefault("WANDB_SILENT", "true")
-    if mode == "online":
-        import wandb
+    if mode == "online" and not _has_login():
+        raise UsageError("--wandb online needs a login. Run `wandb login`, set WANDB_API_KEY, or use offline.")
 
-        if not wandb.login(prompt=False, verify=False):
-            raise UsageError("--wandb online needs a login. Run `wandb login`, set WANDB_API_KEY, or use offline.")
+
+def _has_login() -> bool:
+    """`wandb.login` cannot tell: it says no whenever the caller has a run open or WANDB_MODE is offline."""
+    from wandb.errors import AuthenticationError
+    from wandb.sdk import wandb_setup
+    from wandb.sdk.lib.wbauth import authenticate_session
+
+    host = wandb_setup.singleton().settings.base_url
+    try:
+        return authenticate_session(host=host, source="nextstop", prompt=False) is not None
+    except AuthenticationError as error:
+        raise UsageError(f"--wandb online cannot use the login: {error}") from None
 
 
 class Tracker:
     def __init__(self, mode: str, group: str, folder: Path) -> None:
         project = os.environ.get("WANDB_PROJECT", "nextstop")
-        self.place: dict[str, Any] = {"mode": mode, "project": project, "group": group, "dir": folder}
+        self.mode, self.group = mode, group
+        self.place: dict[str, Any] = {"project": project, "group": group, "dir": folder}
         self.runs: list[Any] = []
         self.working = True
 
@@ -34,10 +52,14 @@ class Tracker:
         if not self.working:
             return
         with self._guarded():
-            import wandb
+            from wandb.errors import CommError
 
-            options = {"reinit": "create_new", "settings": wandb.Settings(console="off"), **self.place}
-            self.runs.append(wandb.init(name=name, config=dict(config), **options))
+            try:
+                self._open(name, config)
+            except CommError as error:  # at the latest after W&B's init_timeout
+                say(f"W&B did not open the run, so it is recorded offline: {error}")
+                _cut_off.add(self.group)
+                self._open(name, config)
 
     def log(self, stage: str, step: int, values: Mapping[str, float]) -> None:
         """Each stage has its own x-axis: W&B drops values whose global step is lower than an earlier one."""
@@ -58,9 +80,28 @@ class Tracker:
                 run.summary.update(dict(values))
 
     def finish(self, failed: bool = False) -> None:
-        while self.runs:
-            with self._guarded():
-                self.runs.pop().finish(exit_code=int(failed))
+        """Side by side, so that an outage costs one wait and not one for each fold."""
+        runs, self.runs = self.runs, []
+        with ThreadPoolExecutor(max(1, len(runs))) as pool:
+            endings = [pool.submit(run.finish, exit_code=int(failed)) for run in runs]
+        late = [ending for ending in endings if isinstance(ending.exception(), TimeoutError)]
+        if late:
+            _cut_off.add(self.group)
+        if runs and self.group in _cut_off:
+            say("The upload to W&B did not finish. `wandb sync` can send it later, from wandb/ in the output folder.")
+        for ending in endings:
+            if ending not in late:
+                with self._guarded():
+                    ending.result()
+
+    def _open(self, name: str, config: Mapping[str, Any]) -> None:
+        import wandb
+
+        seconds = float(os.environ.get("WANDB_FINISH_TIMEOUT") or UPLOAD_SECONDS)
+        settings = wandb.Settings(console="off", finish_timeout=seconds, finish_timeout_raises=True)
+        mode = "offline" if self.group in _cut_off else self.mode
+        options = {"mode": mode, "reinit": "create_new", "settings": settings, **self.place}
+        self.runs.append(wandb.init(name=name, config=dict(config), **options))
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
