@@ -48,22 +48,20 @@ def fit(arguments: Arguments) -> None:
 
 def recommend(arguments: Arguments) -> None:
     """Recommend what comes after each sequence, or after one history."""
-    from datamodules.items import read_item_list
     from datamodules.top_lists import WIDTHS
     from nextstop.run import load
 
     run, data = load(arguments.run), arguments.data
+    if arguments.history is not None and data is not None:
+        raise UsageError("Pass --data or --history, not both.")
     if arguments.history is not None:
         data = [
             [item.strip() for row in csv.reader([arguments.history], skipinitialspace=True) for item in row if item]
         ]
     elif data is None and run.metrics["data"] != "built-in synthetic trips":
         raise UsageError("Pass --data PATH or --history A,B,C.")
-    lists: dict[str, Any] = {
-        name: read_item_list(path) for name, path in _given(arguments, "allowed", "excluded").items() if path
-    }
     k = WIDTHS.get(arguments.format, 10) if arguments.k is None else arguments.k
-    run.top_lists(data, k, **lists, **_given(arguments, DataOptions)).write(arguments.out, arguments.format)
+    run.top_lists(data, k, **_given(arguments, "allowed", "excluded", DataOptions)).write(arguments.out, arguments.format)
 
 
 def evaluate(arguments: Arguments) -> None:
@@ -79,6 +77,8 @@ def evaluate(arguments: Arguments) -> None:
     elif arguments.recommendations and arguments.truth and not (arguments.run or arguments.data):
         from nextstop.evaluation import evaluate_files
 
+        for name in (name for name, value in _given(arguments, "skip_trained", DataOptions).items() if value):
+            raise UsageError(f"--{name.replace('_', '-')} is for --run and --data, not for --recommendations.")
         scores = evaluate_files(arguments.recommendations, arguments.truth, arguments.metric)
     else:
         raise UsageError("Pass either --run and --data, or --recommendations and --truth.")
@@ -281,7 +281,7 @@ def _add_flags(parser: argparse.ArgumentParser, group: type[Options]) -> None:
 
 def _add_training(add: Callable[..., Any]) -> None:
     add("--model", required=True, metavar="NAME|SPEC.yaml", help="See `models`.")
-    add("--items", type=Path, metavar="PATH", help="Attributes, text or vectors of the items.")
+    add("--items", metavar="PATH", help="Attributes, text or vectors of the items.")
     add("--epochs", type=int, help="Train every network for so many epochs. Default: stop early.")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="Changes to the spec, such as train.learning_rate=0.001.")
 

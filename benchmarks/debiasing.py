@@ -74,7 +74,7 @@ def ablate(run: Path, fold: Fold, job: Job) -> None:
 
     def rank(name: str, columns: list[str], adjustments: dict[str, Adjustment]) -> None:
         committee = Committee.train(light, columns, examples, context, np.inf)
-        items, scores = level.rank(queries, committee, catalogue, None)
+        items, scores = level.rank(queries, committee, catalogue)
         for label, adjustment in adjustments.items():
             factors = popularity_factors(*level.degrees(queries, items, training.medians), adjustment)
             show(f"{name} {label}", catalogue.best(queries.history, items, scores * factors, 50).items)

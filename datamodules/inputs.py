@@ -10,7 +10,7 @@ from datamodules.booking import booking_files
 RUN_MARKS = ("run.json", "study.json")
 RUN_FILES = (
     *RUN_MARKS,
-    *("config.yaml", "metrics.json", "items.parquet", "trained.safetensors"),
+    *("config.yaml", "metrics.json", "items.parquet", "trained.safetensors", "checksums.json"),
     *("held_out.parquet", "held_out.safetensors"),
     *("sweep.json", "best.yaml", "trials.csv", "journal.log"),
     *("logs/curves.csv", "logs/messages.txt", "stages/*/**/*", "wandb/*/**/*"),

@@ -42,7 +42,7 @@ def score_columns(metrics: Mapping[str, Any]) -> list[str]:
 
 def leaderboard(metrics: Mapping[str, Any]) -> str:
     if "leaderboard" not in metrics:
-        return protocol(metrics)
+        return "\n".join([protocol(metrics), *metrics["fallbacks"]])
     chosen, names = metrics["metric"], score_columns(metrics)
     rows: list[list[str]] = [["model", *names, f"lead in {chosen} (95%)"]]
     for name, row in metrics["leaderboard"].items():

@@ -80,6 +80,7 @@ def fit(
             stack.enter_context(cluster.leading())
         temporary = None if out else tempfile.TemporaryDirectory(prefix="nextstop-")
         path = Path(temporary.name, spec.name) if temporary else Path(str(out))
+        run_folder.check_outside(path, [data, items])
         stack.enter_context(using_threads(settings.threads))
         folder = stack.enter_context(run_folder.writing(path, resume, overwrite))
         log, rules = read_for_training(data, items, spec, settings)
@@ -218,7 +219,7 @@ def _fit_and_write(
         needs=sorted(final.needs()),
         data=fingerprint({"items": events.items, "offsets": events.offsets}, *log.vocabulary.ids),
         folds=[fingerprint({"keys": past.keys, "ends": past.offsets}) for past in histories],
-        stages={name: key for key, name in job.used.items()},
+        stages={name: key for key, name in job.used.items() if key in job.store},
     )
     metrics |= {
         "model": spec.name,

@@ -2,7 +2,7 @@
 
 import itertools
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -45,6 +45,13 @@ def check_target(out: Path, resume: bool, overwrite: bool) -> None:
             raise UsageError(
                 f"{partial} holds an unfinished run. Pass --resume to go on, or --overwrite to start anew."
             )
+
+
+def check_outside(out: Path, inputs: Iterable[object]) -> None:
+    """A run is replaced whole, with whatever else its folder holds."""
+    for source in inputs:
+        if isinstance(source, str | Path) and source and Path(source).resolve().is_relative_to(out.resolve()):
+            raise UsageError(f"{source} lies in {out}, which the new run would replace. Choose another --out.")
 
 
 @contextmanager

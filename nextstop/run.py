@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -41,7 +41,7 @@ from zoo.store import Store
 from zoo.topk import Ranking
 
 Histories = Sequence[Any] | Mapping[Any, Sequence[Any]]
-ItemList = Iterable[Any] | Path | pd.DataFrame | None
+ItemList: TypeAlias = Iterable[Any] | Path | pd.DataFrame | None
 """Item ids, a single one, or a file or a table of them."""
 
 

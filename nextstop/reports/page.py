@@ -13,7 +13,7 @@ from nextstop import __version__, display
 from nextstop.reports.charts import charts_of
 from nextstop.reports.findings import Findings
 from nextstop.run import Run
-from zoo.metrics import interval
+from zoo.metrics import interval, score_interval
 
 SPLITS = {
     "time": "The last tenth of the events was held out, and everything was fitted on what came before. Each "
@@ -36,7 +36,7 @@ def report(runs: Sequence[str | Path | Run], out: str | Path) -> None:
         {
             "name": findings.name,
             "metrics": findings.metrics,
-            "protocol": SPLITS[findings.metrics["split"]],
+            "protocol": SPLITS[findings.metrics["split"] if "queries" in findings.metrics else "none"],
             "columns": display.score_columns(findings.metrics),
             "charts": list(charts_of(findings)),
             "samples": list(findings.samples()),
@@ -66,7 +66,7 @@ def _comparison(all_findings: list[Findings]) -> list[dict[str, Any]]:
                 "name": findings.name,
                 "metric": str(scored[0].metric),
                 "score": gains[-1].mean(),
-                "interval": interval(gains[-1]),
+                "interval": score_interval(gains[-1]),
                 "lead": interval(gains[-1] - gains[0]) if same and len(gains) > 1 else None,
             }
         )

@@ -10,7 +10,6 @@ from datamodules.events import Events, Queries
 from datamodules.kdd import read_kdd
 from datamodules.kdd_split import split_clicks
 from datamodules.splits import split_by_time, split_last
-from nextstop.context import progress_of
 from nextstop.specs import load_spec, with_overrides
 from ranking.blend import mean_of
 from ranking.features.registry import FEATURES, feature
@@ -123,7 +122,7 @@ def test_boosting_stops_at_the_deadline(library, tmp_path):
     started = time.time()
     model = replace(context_in(tmp_path), deadline=started + 0.5).fit("ranker", config, FOLD.visible)
     assert time.time() - started < 60 and ndcg(model) > 0.2
-    assert progress_of(model) < 0.1
+    assert model.facts["completed"] < 0.1
 
 
 def test_a_feature_is_one_function(tmp_path):
