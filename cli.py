@@ -61,7 +61,9 @@ def recommend(arguments: Arguments) -> None:
     elif data is None and run.metrics["data"] != "built-in synthetic trips":
         raise UsageError("Pass --data PATH or --history A,B,C.")
     k = WIDTHS.get(arguments.format, 10) if arguments.k is None else arguments.k
-    run.top_lists(data, k, **_given(arguments, "allowed", "excluded", DataOptions)).write(arguments.out, arguments.format)
+    run.top_lists(data, k, **_given(arguments, "allowed", "excluded", DataOptions)).write(
+        arguments.out, arguments.format
+    )
 
 
 def evaluate(arguments: Arguments) -> None:

@@ -1,23 +1,22 @@
 """Events that a log holds twice, as after a retry or two overlapping exports."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
 from datamodules.cells import texts
+from datamodules.names import fold, is_row_number
 from datamodules.vocabulary import scramble
 
 
-def duplicates(
-    table: pd.DataFrame, sequences: np.ndarray, items: np.ndarray, times: Sequence[np.ndarray]
-) -> np.ndarray:
-    """Mask of the rows that repeat an earlier row's sequence, item and time. `times` are the columns that order rows.
+def duplicates(table: pd.DataFrame, codes: Sequence[np.ndarray], coded: Iterable[str]) -> np.ndarray:
+    """Mask of the rows that repeat an earlier one. `codes` are the values of the columns `coded`, as integers.
 
-    Where most sequences have a single time, that time tells no events apart, so all other cells must be equal too.
+    A column that only numbers the rows, such as an index or an event's id, tells no events apart.
     """
-    keys = scramble(sequences, items)
-    for values in times:
+    keys = np.zeros(len(table), np.int64)
+    for values in codes:
         keys = scramble(keys, values)
     ordered = np.sort(keys)
     repeated = ordered[1:][ordered[1:] == ordered[:-1]]
@@ -25,14 +24,11 @@ def duplicates(
     if not len(repeated):
         return again
     suspects = np.flatnonzero(pd.Series(keys).isin(repeated))
-    cells = [keys[suspects]]
-    if _mostly_one_time(sequences, times):
-        cells += [texts(column).to_numpy() for _, column in table.iloc[suspects].items()]
+    others = [column for _, column in table.drop(columns=list(coded)).items() if not _numbers_rows(column)]
+    cells = [keys[suspects], *(texts(column.iloc[suspects]).to_numpy() for column in others)]
     again[suspects] = pd.DataFrame(dict(enumerate(cells))).duplicated()
     return again
 
 
-def _mostly_one_time(sequences: np.ndarray, times: Sequence[np.ndarray]) -> bool:
-    moments = pd.DataFrame(dict(enumerate(times))).groupby(sequences)
-    one_time = (moments.min() == moments.max()).all(axis=1)
-    return bool(one_time[moments.size() > 1].mean() > 0.5)
+def _numbers_rows(column: pd.Series) -> bool:
+    return is_row_number(str(column.name)) or (fold(column.name).endswith("id") and texts(column).is_unique)

@@ -12,7 +12,7 @@ from datamodules.events import UNDATED, Arrays
 from datamodules.headers import is_numbered, no_header
 from datamodules.item_columns import content_of
 from datamodules.log import Log
-from datamodules.names import ITEMS, find, fold, listed
+from datamodules.names import ITEMS, find, is_row_number, listed
 from datamodules.tables import NoRows, Source, read_table
 from datamodules.text import about
 from datamodules.times import NO_TIME, read_times
@@ -103,7 +103,7 @@ def _read_items(source: Source, log: Log) -> _ItemTable:
         named = found.codes >= 0
         dated = find(table.columns, AVAILABLE_FROM)
         describing = [(name, column) for name, column in table.items() if name not in (key, dated)]
-        columns = [column[named] for name, column in describing if not _is_row_number(str(name))]
+        columns = [column[named] for name, column in describing if not is_row_number(str(name))]
         owners = own.encode(found.texts)[found.codes[named]]
         parts, used = content_of(columns, owners, len(own), options)
         title = find(table.columns, *TITLE_NAMES)
@@ -111,12 +111,12 @@ def _read_items(source: Source, log: Log) -> _ItemTable:
         dates = _available_from(table[dated][named], owners, len(own), log) if dated else None
     note = f"--items describes {described:,} of the log's {len(logged):,} items, and {len(own) - described:,} more"
     notes = [f"{note}: {used}." if parts else f"{note}, but no two items have anything in common."]
+    if len(own) > described and dates is None:
+        notes.append(f"Validation offers no item before its first event, unless a column {AVAILABLE_FROM} dates it.")
     if options.text_model and "text" not in parts:
         notes.append("--text-model is not used: --items has no column of text, such as a title or a description.")
     if len(own) < len(owners):
         notes.append(f"--items has {len(owners):,} rows for {len(own):,} items. The rows of one item are merged.")
-    if len(own) > described and dates is None:
-        notes.append(f"Validation offers no item before its first event, unless a column {AVAILABLE_FROM} dates it.")
     return _ItemTable(own.ids, parts, titles, dates, notes)
 
 
@@ -131,7 +131,3 @@ def _available_from(column: pd.Series, owners: np.ndarray, size: int, log: Log) 
         raise UsageError(f"{column.name!r} must count time as the log does, which has {wanted}. Mend it, or drop it.")
     earliest = pd.Series(times.values[given]).groupby(owners[given]).min()
     return earliest.reindex(range(size), fill_value=UNDATED).to_numpy()
-
-
-def _is_row_number(name: str) -> bool:
-    return fold(name) in ("", "index", "unnamed0")

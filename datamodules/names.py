@@ -41,6 +41,10 @@ def fold(name: object) -> str:
     return re.sub(r"[\W_]+", "", str(name)).casefold()
 
 
+def is_row_number(name: str) -> bool:
+    return fold(name) in ("", "index", "unnamed0")
+
+
 def words_of(name: str) -> list[str]:
     """The words of `tripId`, `TRIP_ID` or `Trip ID`, in lower case."""
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())

@@ -120,8 +120,9 @@ def read_rows(
     if not roles.times:
         return rows
     timeless = times.values == NO_TIME
-    again = duplicates(table, sequences.codes, items.codes, [times.values, *ties]) & ~timeless
-    rows = rows.drop(again, "with the sequence, item and time of an earlier one", notes)
+    codes = [sequences.codes, items.codes, times.values, *ties]
+    again = duplicates(table, codes, [roles.sequence, roles.item, *roles.times]) & ~timeless
+    rows = rows.drop(again, "logged twice", notes)
     return _without_strays(rows.drop(timeless[~again], "without a time", notes), notes)
 
 

@@ -122,6 +122,7 @@ class Run:
         if empty := np.count_nonzero(known.lengths == 0):
             tell(f"{empty:,} of {len(queries):,} histories hold no known item, and get popular items.")
         inputs = [Path(source).absolute() for source in (self.path, data) if isinstance(source, str | Path)]
+        inputs += [source.absolute() for source in (allowed, excluded) if isinstance(source, Path)]
         return TopLists(pa.array(ids, pa.large_string()), self._item_ids, ranking.items, ranking.scores, inputs)
 
     def rank(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking:

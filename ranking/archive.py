@@ -30,8 +30,6 @@ class Period(NamedTuple):
     """The length of which windows are shares."""
     rate: float
     """One over the median gap between a sequence's events, or 0 without times."""
-    counts_as_of_query: bool = True
-    """False for the boosters of release 0.2.0 and before, which learned from an item's count in the whole log."""
 
     @classmethod
     def of(cls, events: Events) -> Self:
@@ -79,7 +77,12 @@ class Phases(NamedTuple):
 
 
 class Archive:
-    def __init__(self, events: Events, period: Period) -> None:
+    def __init__(self, events: Events, period: Period, as_in_0_2: bool = False) -> None:
+        """Boosters need the features that they learned from, so those of release 0.2 get them `as_in_0_2`.
+
+        Counts then cover the whole log, and a query's own sequence is known by its beginning alone.
+        """
+        self.as_in_0_2 = as_in_0_2
         self.events = events
         self.period = period
         self._newest = int(events.times.max())
@@ -99,7 +102,7 @@ class Archive:
 
     def counts_as_of(self, queries: Queries, contest: bool) -> bool:
         """Whether counts must stop at each query's own time."""
-        return self._are_dated(queries) and self.period.counts_as_of_query and not contest
+        return self._are_dated(queries) and not (contest or self.as_in_0_2)
 
     def counted_until(self, queries: Queries, contest: bool) -> np.ndarray:
         return self.now(queries) if self.counts_as_of(queries, contest) else np.full(len(queries), END_OF_TIME)

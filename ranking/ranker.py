@@ -129,9 +129,8 @@ class Ranker(Model[RankerConfig]):
         if self._stand_in:
             self._answer_like(self._stand_in)
         else:
-            events = Events.load(folder / EVENTS_FILE)
-            period = Period(**self.facts["period"]) if "period" in self.facts else _period_of_format_1(events)
-            self.level = Level(self.config, self._features(), self.parts, Archive(events, period))
+            archive = self._archive_of(Events.load(folder / EVENTS_FILE))
+            self.level = Level(self.config, self._features(), self.parts, archive)
             self.committee = Committee.load(self.config, self.facts["columns"], folder)
 
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
@@ -167,6 +166,12 @@ class Ranker(Model[RankerConfig]):
         degrees = self.level.degrees(queries, items, np.array(self.facts["median_degrees"]))
         return Ranking(items, scores * popularity_factors(*degrees, self.config.adjustment))
 
+    def _archive_of(self, events: Events) -> Archive:
+        if "period" in self.facts:
+            return Archive(events, Period(**self.facts["period"]))
+        start, end = int(events.times.min()), int(events.times.max())
+        return Archive(events, Period.of(events)._replace(start=start, end=end, span=end - start), as_in_0_2=True)
+
     def _features(self) -> dict[str, Feature]:
         return find([name for name, used in self.config.features.items() if used], self.config.contest)
 
@@ -183,12 +188,6 @@ class Ranker(Model[RankerConfig]):
     def _answer_like(self, source: Model) -> None:
         self.floor = source.floor
         self.reads_unseen = source.reads_unseen
-
-
-def _period_of_format_1(events: Events) -> Period:
-    """What the rankers went by that were saved without their period."""
-    start, end = int(events.times.min()), int(events.times.max())
-    return Period.of(events)._replace(start=start, end=end, span=end - start, counts_as_of_query=False)
 
 
 class _Stopwatch(dict[str, float]):

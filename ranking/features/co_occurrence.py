@@ -6,7 +6,7 @@ import numpy as np
 
 from datamodules.events import Arrays, Events
 from datamodules.kernels import kernel
-from datamodules.vocabulary import UNKNOWN, positions_in
+from datamodules.vocabulary import positions_in
 from ranking.archive import Archive
 from ranking.features.registry import Batch, feature
 from ranking.occurrences import Occurrences
@@ -40,6 +40,7 @@ class _Asked(NamedTuple):
     horizon: np.ndarray
     sequences: np.ndarray
     """The archive's sequence with each query's id, or UNKNOWN."""
+    by_beginning_alone: bool
 
 
 @feature()
@@ -70,8 +71,9 @@ def pair_statistics(
     counts = archive.counts_before(history.items[:, None], horizon[history.owners])[:, 0]
     found = np.zeros((*candidates.shape, len(COLUMNS)), np.float32)
     found[..., STEPS:] = np.inf
-    sequences = np.full(len(now), UNKNOWN) if contest else positions_in(archive.events.keys, history.keys)
-    asked = _Asked(history.offsets, history.items, counts.astype(np.int32), now, horizon, sequences)
+    sequences = positions_in(archive.events.keys, history.keys)
+    by_beginning = contest or archive.as_in_0_2
+    asked = _Asked(history.offsets, history.items, counts.astype(np.int32), now, horizon, sequences, by_beginning)
     _count(archive.occurrences, asked, archive.period.rate, candidates, found)
     columns = dict(zip(COLUMNS, np.moveaxis(found, -1, 0), strict=True))
     columns |= {name: np.where(np.isinf(columns[name]), np.float32(np.nan), columns[name]) for name in LEASTS}
@@ -99,7 +101,8 @@ def _count(index: Occurrences, asked: _Asked, rate: float, candidates: np.ndarra
                 end = _end_of(index, owner, asked.horizon[query])
                 overlap = len(history) - 1 - age + end - row  # if this event is the history's own
                 sequence = index.items[index.offsets[owner] : end]
-                if owner == asked.sequences[query] or _goes_on_as(sequence, history, overlap):
+                is_own = owner == asked.sequences[query] or _overlaps(sequence, history, overlap)
+                if (is_own and not asked.by_beginning_alone) or _begins(history, sequence):
                     own_to[owner] = query
         for age in range(len(counts)):
             for entry in range(starts[age], stops[age]):
@@ -144,10 +147,8 @@ def _end_of(index: Occurrences, owner: int, horizon: int) -> int:
 
 
 @kernel
-def _goes_on_as(sequence: np.ndarray, history: np.ndarray, overlap: int) -> bool:
-    """Whether the history begins with the whole sequence or, as when a client sends the latest items, with its end."""
-    if _begins(history, sequence):
-        return True
+def _overlaps(sequence: np.ndarray, history: np.ndarray, overlap: int) -> bool:
+    """Whether the history begins with the sequence's end, as when a client sends only the latest items."""
     return LEAST_OVERLAP <= overlap <= len(sequence) and _begins(history, sequence[len(sequence) - overlap :])
 
 

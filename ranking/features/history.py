@@ -49,7 +49,8 @@ def timing(batch: Batch) -> Arrays:
     }
     if batch.timed:
         previous = history.times[np.maximum(history.offsets[1:] - 2, history.offsets[:-1])]
-        last_times = np.minimum(batch.last_times, batch.now)  # or every item would seem older as the run ages
+        # No later than now, or every item would seem older as the run ages.
+        last_times = batch.last_times if batch.archive.as_in_0_2 else np.minimum(batch.last_times, batch.now)
         columns |= {
             "pause": (batch.queries.coming.get(TIME, batch.now) - batch.last_times).clip(min=0),
             "previous_pause": np.where(history.lengths > 1, batch.last_times - previous, np.nan),

@@ -11,14 +11,13 @@ from datamodules.splits import split_last
 
 
 def test_the_figures_of_a_small_log():
-    frame = pd.DataFrame({"user": list("uuuuuvv"), "item": list("abaacaz"), "time": [1, 1, 1, 2, 3, 1, 2]})
+    frame = pd.DataFrame({"user": list("uuuuuvv"), "item": list("abaacaz"), "time": [1, 1, 2, 3, 3, 1, 2]})
     shown = audit(read_log(frame))
     assert (shown["events"], shown["sequences"], shown["items"]) == ("7", "2", "4")
     assert shown["ties"].startswith("40.0%")
     assert shown["repeats"].startswith("28.6%")
-    assert shown["duplicates"].startswith("1 ")
     assert shown["unseen targets"].startswith("100.00%")
-    assert (shown["split"], shown["repeat policy"]) == ("last, with 2 targets", "allow")
+    assert (shown["split"], shown["repeat policy"]) == ("last, with 2 targets", "exclude")  # one sequence has no say
 
 
 def test_order_carries_signal_only_where_there_is_some():

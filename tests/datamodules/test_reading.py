@@ -40,7 +40,7 @@ def plainly(rows, gap=None):
     result = {}
     for user in {user for user, _, _ in rows}:
         trip, before = 1, None
-        for _, item, time in sorted((row for row in rows if row[0] == user), key=lambda row: row[2]):
+        for _, item, time in sorted((row for row in dict.fromkeys(rows) if row[0] == user), key=lambda row: row[2]):
             trip += gap is not None and before is not None and time - before > gap
             result.setdefault(user if gap is None else f"{user}_{trip}", []).append(item)
             before = time
@@ -143,7 +143,7 @@ def test_a_run_reads_later_files_with_its_own_names_or_the_usual_ones(tmp_path):
     (tmp_path / "lines").write_text("9 b new a\n")
     own = table((9, "a", "01/03/2024"), (9, "new", "02/02/2024"), (9, "b", "03/01/2024"), names="who what when")
     for later in (own, table((9, "b", 1), (9, "new", 2), (9, "a", 3)), tmp_path / "lines"):
-        log = read_log(later, fitted.options, vocabulary=fitted.vocabulary)
+        log = read_log(later, fitted.options, vocabulary=fitted.vocabulary, remembered=DataOptions.model_fields)
         assert log.events.items.tolist() == fitted.vocabulary.encode(["b", "new", "a"]).tolist()
         assert (log.events.items[1], log.events.n_items) == (UNKNOWN, 2)
     with pytest.raises(UsageError, match="no column 'who'"):

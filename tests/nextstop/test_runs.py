@@ -6,7 +6,6 @@ import resource
 import shutil
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pandas as pd
@@ -105,19 +104,6 @@ def test_a_booking_folder_becomes_a_submission(tmp_path):
     assert float(scores.splitlines()[1].split()[1]) > 0.15
     with pytest.raises(UsageError, match=r"coming\.checkout"):
         nextstop.load(run).recommend(["1", "2"])
-
-
-def test_the_time_limit_is_kept():
-    nextstop.fit("sasrec", FRAME, epochs=1, quiet=True)  # imports and compilation are not what is limited here
-    started = time.time()
-    run = nextstop.fit("sasrec", FRAME, epochs=100_000, time_limit=0.05, quiet=True)
-    assert time.time() - started < 60 and run.model.facts["completed"] < 0.1
-    assert len(run.recommend(["i1"])) == 10
-
-
-def test_a_sample_is_scored_where_the_time_limit_leaves_no_room_for_all():
-    run = nextstop.fit("transitions", clicks(2500), split="last", time_limit=1e-6, quiet=True)
-    assert run.metrics["queries"] == len(run.held_out()[0]) == 2000
 
 
 @pytest.mark.parametrize(

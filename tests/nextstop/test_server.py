@@ -90,3 +90,11 @@ def test_a_run_with_side_columns_takes_fields_and_context():
     body = {"history": ["i1"], "fields": {"hint": ["i1"]}, "k": 1}
     assert "coming.hint" in client.post("/recommend", json=body).json()["detail"]
     assert client.post("/recommend", json=body | {"context": {"hint": "i3"}}).json()["items"] == ["i3"]
+
+
+def test_the_time_of_the_coming_event_is_taken_by_any_run_with_times(served):
+    query = {"history": ["i3", "i4"], "times": [1_700_000_000, 1_700_000_060]}
+    plain, dated = (
+        served[1].post("/recommend", json=query | more) for more in ({}, {"context": {"time": 1_800_000_000}})
+    )
+    assert dated.status_code == 200 and dated.json() == plain.json()

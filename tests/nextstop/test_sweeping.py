@@ -20,6 +20,7 @@ def test_a_sweep_writes_a_spec_that_fit_takes_and_never_looks_at_the_outer_targe
     results = nextstop.sweep("transitions", FRAME, out=tmp_path / "study", **settings)
     run = nextstop.fit(tmp_path / "study" / "best.yaml", FRAME, quiet=True)
     assert run.metrics["ndcg@10"] == results["ndcg@10"] and list(results["leaderboard"]) == ["best", "defaults"]
+    assert 1 <= len(list(tmp_path.glob("study/stages/*"))) <= 2  # the winner and the defaults, and no trial's
     poisoned = FRAME.assign(item_id=FRAME["item_id"].where(FRAME["session_id"].duplicated(keep="last"), "i0"))
     assert nextstop.sweep("transitions", poisoned, out=tmp_path / "other", **settings)["best"] == results["best"]
     for data, overrides, cause in ((poisoned, [], "data set"), (FRAME, ["search.window=null"], "search space")):

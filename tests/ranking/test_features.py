@@ -10,7 +10,7 @@ from datamodules.kdd import read_kdd
 from datamodules.kdd_split import split_clicks
 from datamodules.options import Column
 from datamodules.splits import hold_out_last
-from ranking.archive import Archive
+from ranking.archive import Archive, Period
 from ranking.candidates import Candidates
 from ranking.features.co_occurrence import pair_statistics
 from ranking.features.registry import Batch, compute, find
@@ -25,7 +25,10 @@ def every_item(n_queries, n_items):
 
 def columns_of(names, events, queries, contest=False):
     items = every_item(len(queries), events.n_items)
-    return compute(find(names, contest), Batch(queries, Candidates(items, items, {}), Archive(events), {}, contest))
+    return compute(
+        find(names, contest),
+        Batch(queries, Candidates(items, items, {}), Archive(events, Period.of(events)), {}, contest),
+    )
 
 
 @pytest.fixture(scope="module")
@@ -71,11 +74,11 @@ def plain_pairs(events, history, now, horizon, median_gap):
 
 def test_pair_statistics_equal_their_formulas():
     events = random_events(0)
-    archive, history = Archive(events), events.take(np.flatnonzero(events.lengths > 3)[:3])
+    archive, history = Archive(events, Period.of(events)), events.take(np.flatnonzero(events.lengths > 3)[:3])
     now, horizon = np.array([300, 500, 700]), np.array([450, 10**6, 700])
-    found = pair_statistics(archive, history, every_item(3, 25), now, horizon)
+    found = pair_statistics(archive, history, every_item(3, 25), now, horizon, False)
     for query in range(3):
-        expected = plain_pairs(events, history.take([query]).items, now[query], horizon[query], archive.median_gap)
+        expected = plain_pairs(events, history.take([query]).items, now[query], horizon[query], 1 / archive.period.rate)
         assert set(expected) == set(found)
         for name, values in expected.items():
             np.testing.assert_allclose(found[name][query], values, rtol=1e-4, err_msg=name)
@@ -133,7 +136,7 @@ def test_features_of_time_see_later_events_only_in_a_contest(fold, contest):
 
 def test_a_contest_reads_later_clicks_nearest_last_or_moved_before_the_history():
     events = random_events(1)
-    archive, sequence = Archive(events), np.flatnonzero(events.lengths == 6)[:1]
+    archive, sequence = Archive(events, Period.of(events)), np.flatnonzero(events.lengths == 6)[:1]
     items, history = events.take(sequence).items.tolist(), events.take(sequence, np.array([2]))
     assert archive.later(history).items.tolist() == items[:1:-1]
     assert archive.shifted(history).items.tolist() == items[2:] + items[:2]

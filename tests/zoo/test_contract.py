@@ -3,14 +3,19 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from datamodules.events import Events, Queries
+from datamodules.options import Column
 from datamodules.reading import read_log
 from datamodules.splits import split_last
 from nextstop.specs import built_in, dump_spec, load_spec, with_overrides
+from ranking.similarity_config import ContentConfig
 from sweeps.space import extremes, space_of
 from tests.support import clicks, context_in, shrunk
+from zoo.metrics import ranks_of
+from zoo.networks.config import NetworkConfig
 from zoo.store import Store
 from zoo.topk import NO_ITEM
 
@@ -54,12 +59,49 @@ def test_a_reloaded_model_recommends_the_same(fitted):
     assert not [path for path in (folder / "stages").rglob("*") if path.suffix in (".pkl", ".pt", ".ckpt")]
 
 
-def test_one_seed_gives_one_model_whatever_the_targets_are(fitted, tmp_path):
+def test_one_seed_gives_one_model(fitted, tmp_path):
     model, config, _ = fitted
-    items = EVENTS.items.copy()
-    items[EVENTS.offsets[1:] - 1] = 0
-    again = context_in(tmp_path).fit("model", config, split_last(replace(EVENTS, items=items)).visible)
+    again = context_in(tmp_path).fit("model", config, FOLD.visible)
     np.testing.assert_array_equal(again.top_k(QUERIES, K), model.top_k(QUERIES, K))
+
+
+@pytest.fixture(scope="module")
+def baited():
+    """A log with repeats, content and a side column, whose last events only a leak could tell.
+
+    Half are drawn at random, and the side column spells them out. The others are items with no other event, which
+    the item table likens to the item before.
+    """
+    frame, random = clicks(longest=7), np.random.default_rng(0)
+    last = np.flatnonzero(~frame["session_id"].duplicated(keep="last"))
+    frame.loc[last[::2], "item_id"] = [f"i{item}" for item in random.integers(60, size=len(last[::2]))]
+    frame.loc[last[1::2], "item_id"] = ("new " + frame["item_id"].shift())[last[1::2]]
+    ids = pd.Series(frame["item_id"].unique())
+    table = pd.DataFrame({"item_id": ids, "family": ids.str.removeprefix("new ")})
+    return read_log(frame.assign(label=frame["item_id"]), columns={"label": Column(kind="categorical")}, items=table)
+
+
+def leaks(model, fold):
+    """Whether the model finds new items at all, and whether it finds the random ones more often than by chance."""
+    targets = fold.held_out.targets
+    hits = np.isfinite(ranks_of(model.top_k(fold.held_out.queries, K).items, targets))
+    is_new = fold.visible.counts[targets] == 0
+    return hits[is_new].any(), hits[~is_new].mean() > 0.28  # chance is 0.17, give or take 0.03
+
+
+@pytest.mark.parametrize("name", built_in())
+def test_no_model_finds_targets_that_only_a_leak_could_tell(name, baited, tmp_path):
+    config, fold = shrunk(load_spec(name).config), split_last(baited.events)
+    if isinstance(config, NetworkConfig):
+        config = with_overrides(config, {"features.label.kind": "categorical"})
+    assert leaks(context_in(tmp_path, repeats=True).fit("model", config, fold.visible), fold) == (False, False)
+
+
+def test_the_leaks_are_found_where_there_are_some(baited, tmp_path):
+    fold, context = split_last(baited.events), context_in(tmp_path, repeats=True)
+    assert leaks(context.fit("seen", load_spec("last_stop").config, baited.events), fold)[1]
+    whole_table = replace(fold.held_out, queries=replace(fold.held_out.queries, existing=None))
+    assert leaks(context.fit("content", ContentConfig(), fold.visible), replace(fold, held_out=whole_table))[0]
 
 
 def test_bare_unknown_and_empty_histories_are_answered(fitted):

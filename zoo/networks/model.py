@@ -42,7 +42,7 @@ class NetworkModel(Model[NetworkConfig]):
         data = SequenceDataModule(events, self.config, context.seed, context.repeats)
         torch.manual_seed(context.seed)
         self.encoder, self.network = data.encoder, build_network(self.config, data.shape)
-        self.catalogue = self.catalogue.only(self.encoder.tokens[:-1] < data.shape.n_classes)
+        self.catalogue = self.catalogue.only(self.encoder.tokens[: events.n_items] < data.shape.n_classes)
         train, checks = self.config.train, None
         if context.checks is not None:
             held_out = sample(context.checks, MOST_CHECKS, context.seed)
