@@ -7,28 +7,52 @@ import pandas as pd
 
 from datamodules.cells import texts
 from datamodules.names import fold, is_row_number
-from datamodules.vocabulary import scramble
+from datamodules.vocabulary import keys_of, scramble
 
 
-def duplicates(table: pd.DataFrame, codes: Sequence[np.ndarray], coded: Iterable[str]) -> np.ndarray:
-    """Mask of the rows that repeat an earlier one. `codes` are the values of the columns `coded`, as integers.
+def duplicates(
+    table: pd.DataFrame, sequences: np.ndarray, items: np.ndarray, times: Sequence[np.ndarray], read: Iterable[str]
+) -> np.ndarray:
+    """Mask of the rows that repeat an earlier one. The arrays stand for the columns `read`.
 
     A column that only numbers the rows, such as an index or an event's id, tells no events apart.
     """
-    keys = np.zeros(len(table), np.int64)
-    for values in codes:
+    keys = scramble(sequences, items)
+    for values in times:
         keys = scramble(keys, values)
     ordered = np.sort(keys)
     repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-    again = np.zeros(len(table), bool)
     if not len(repeated):
-        return again
+        return np.zeros(len(table), bool)
     suspects = np.flatnonzero(pd.Series(keys).isin(repeated))
-    others = [column for _, column in table.drop(columns=list(coded)).items() if not _numbers_rows(column)]
-    cells = [keys[suspects], *(texts(column.iloc[suspects]).to_numpy() for column in others)]
-    again[suspects] = pd.DataFrame(dict(enumerate(cells))).duplicated()
-    return again
+    for _, column in table.drop(columns=list(read)).items():
+        if not _numbers_rows(column):
+            keys[suspects] = scramble(keys[suspects], keys_of(texts(column.iloc[suspects])))
+    if _mostly_one_time(sequences, times):
+        return _plain_copies(keys, sequences)
+    return pd.Series(keys).duplicated().to_numpy()
 
 
 def _numbers_rows(column: pd.Series) -> bool:
-    return is_row_number(str(column.name)) or (fold(column.name).endswith("id") and texts(column).is_unique)
+    if is_row_number(str(column.name)):
+        return True
+    is_named_so = fold(column.name).endswith(("id", "row", "number", "num", "line", "offset"))
+    return is_named_so and texts(column).is_unique
+
+
+def _mostly_one_time(sequences: np.ndarray, times: Sequence[np.ndarray]) -> bool:
+    moments = pd.DataFrame(dict(enumerate(times))).groupby(sequences)
+    one_time = (moments.min() == moments.max()).all(axis=1)
+    return bool(one_time[moments.size() > 1].mean() > 0.5)
+
+
+def _plain_copies(keys: np.ndarray, sequences: np.ndarray) -> np.ndarray:
+    """Where a session has only a date, A, B, A is a return. A copy follows its row at once, or repeats the session."""
+    by_sequence = pd.Series(keys).astype("Int64").groupby(sequences)
+    at_once = (by_sequence.shift() == keys).fillna(False).to_numpy(bool)
+
+    positions = by_sequence.cumcount().to_numpy()
+    half = by_sequence.transform("size").to_numpy(np.int64) // 2
+    in_both_halves = pd.Series(scramble(keys, positions % half.clip(min=1))).duplicated()
+    is_doubled = in_both_halves.groupby(sequences).transform("mean").to_numpy() == 0.5
+    return at_once | (is_doubled & (positions >= half))

@@ -130,7 +130,8 @@ def _usual_item(columns: Sequence[str], sequence: str | None) -> str | None:
         plausible = [goods, *_all_of(columns, WORKS if vague else [])]
     else:
         plausible = _all_of(columns, WORKS) or _all_of(columns, [*PLACES, "cityid"]) or _all_of(columns, CITIES)
-    if len(plausible) == 1 and fold(plausible[0]) in CITIES and not _names_trips(sequence):
+    may_say_where = len(plausible) == 1 and fold(plausible[0]) in ("placeid", "locationid", *CITIES)
+    if may_say_where and not _names_trips(sequence):
         ids = [column for column in columns if words_of(column)[1:][-1:] == ["id"]]
         plausible += [column for column in ids if fold(column) not in USUAL]
     if len(plausible) > 1:

@@ -15,9 +15,9 @@ from datamodules.headers import LINES, is_numbered, no_header
 from datamodules.items import with_items
 from datamodules.kdd import is_kdd_folder, read_kdd
 from datamodules.log import Log
-from datamodules.names import CITIES, USERS, USUAL, Roles, find, flagged, fold, listed, time_names
+from datamodules.names import CITIES, PLACES, USERS, USUAL, Roles, find, flagged, fold, listed, time_names
 from datamodules.options import Column, DataOptions
-from datamodules.rows import Rows, check_place_is_item, read_rows, select, shared_sequences
+from datamodules.rows import Rows, check_place_is_item, read_rows, select, shared_sequences, without_strays
 from datamodules.synthetic import demo_trips
 from datamodules.tables import Source, read_table
 from datamodules.text import about
@@ -83,11 +83,12 @@ def _read_rows(
         notes.append(
             f"Taking {roles.sequence!r} as the sequence and {roles.item!r} as the item, in the order of {order}."
         )
-    if not options.item and fold(roles.item) in CITIES and not roles.are_trips:
+    if not options.item and fold(roles.item) in (*PLACES, *CITIES) and not roles.are_trips and vocabulary is None:
         check_place_is_item(table, roles)
     notes += shared_sequences(table, roles)
     rows = read_rows(select(table, options.where), roles, options, columns, notes)
     del table
+    rows = without_strays(rows, vocabulary is not None, notes)
     gap = options.session_gap if roles.times or "session_gap" not in remembered else None
     rows = arrange(cut_into_trips(rows, gap) if gap else rows, notes)
     vocabulary = Vocabulary.of(rows.items.texts) if vocabulary is None else vocabulary

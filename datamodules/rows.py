@@ -13,7 +13,7 @@ from datamodules.errors import UsageError
 from datamodules.events import Arrays, pick
 from datamodules.names import USERS, Roles, fold, listed, need
 from datamodules.options import TIME, Column, DataOptions
-from datamodules.strays import stray_dates
+from datamodules.strays import placeholder_dates, stray_dates
 from datamodules.times import NO_TIME, Times, is_time_of_day, read_times, times_of_day
 
 SAMPLED_ROWS = 20_000
@@ -83,10 +83,10 @@ def shared_sequences(table: pd.DataFrame, roles: Roles) -> list[str]:
 
 
 def check_place_is_item(table: pd.DataFrame, roles: Roles) -> None:
-    """A city that stays the same through most sequences is where the person lives, and nothing to predict."""
+    """A place that stays the same through most sequences is where the person lives, and nothing to predict."""
     head = table.head(SAMPLED_ROWS)
-    cities = texts(head[roles.item]).groupby(texts(head[roles.sequence]).array)
-    if (cities.nunique()[cities.size() > 2] == 1).mean() > 0.5:
+    places = texts(head[roles.item]).groupby(texts(head[roles.sequence]).array)
+    if (places.nunique()[places.size() > 2] == 1).mean() > 0.5:
         raise UsageError(
             f"Most sequences keep to one {roles.item!r}, so it is hardly the item to predict. "
             f"The columns are {listed(table.columns)}. Say which to use with --item."
@@ -120,19 +120,21 @@ def read_rows(
     if not roles.times:
         return rows
     timeless = times.values == NO_TIME
-    codes = [sequences.codes, items.codes, times.values, *ties]
-    again = duplicates(table, codes, [roles.sequence, roles.item, *roles.times]) & ~timeless
+    read = [roles.sequence, roles.item, *roles.times]
+    again = duplicates(table, sequences.codes, items.codes, [times.values, *ties], read) & ~timeless
     rows = rows.drop(again, "logged twice", notes)
-    return _without_strays(rows.drop(timeless[~again], "without a time", notes), notes)
+    return rows.drop(timeless[~again], "without a time", notes)
 
 
-def _without_strays(rows: Rows, notes: list[str]) -> Rows:
-    """A coming event has no item, and may lie as far ahead as the user likes."""
-    happened = rows.items.codes >= 0
+def without_strays(rows: Rows, are_queries: bool, notes: list[str]) -> Rows:
+    """A history may be long past and still wants an answer, so queries lose only placeholders, and never every row."""
+    happened = rows.items.codes >= 0  # a coming event may lie as far ahead as the user likes
     if rows.times.clock != "date" or not happened.any():
         return rows
     strays = np.zeros(len(happened), bool)
-    strays[happened] = stray_dates(rows.times.values[happened])
+    strays[happened] = (placeholder_dates if are_queries else stray_dates)(rows.times.values[happened])
+    if are_queries:
+        strays &= np.isin(rows.sequences.codes, rows.sequences.codes[happened & ~strays])
     return rows.drop(strays, "with a stray time, far from all the others", notes)
 
 

@@ -34,6 +34,7 @@ def blend(
     """
     started, opened = time.time(), [run if isinstance(run, Run) else load(run) for run in runs]
     _check(opened, weights)
+    run_folder.check_outside(Path(out), [run.path for run in opened])
     names = [run.path.resolve().name for run in opened]
     names = names if len(set(names)) == len(names) else [f"{name}-{index + 1}" for index, name in enumerate(names)]
     members, first = dict(zip(names, opened, strict=True)), opened[0]

@@ -1,15 +1,16 @@
 """A fingerprint of the code that fits a model. It is part of a stage's key, so changed code never gets old weights."""
 
+import copyreg
 import dis
 import importlib.util
 import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 
 import numpy as np
 
@@ -28,7 +29,8 @@ def code_key(config: ModelConfig) -> str:
     """Covers the toolkit, its numeric libraries, the plugins, and all the user's code that the model reaches."""
     named = [thing for thing in config.code() if not (isinstance(thing, str) and _is_toolkit(thing))]
     reader = _UserCode()
-    own = [text for thing in [*plugins.loaded.values(), *map(class_at, named)] for text in reader.describe_root(thing)]
+    roots = [*plugins.loaded.values(), *map(class_at, named)]
+    own = [text for thing in roots for text in reader.describe_root(thing)]
     return fingerprint({}, toolkit_key(), *own)
 
 
@@ -46,7 +48,8 @@ class _UserCode:
     """
 
     def __init__(self) -> None:
-        self.seen: set[int] = set()
+        self.seen: dict[int, object] = {}
+        """It holds on to each thing, so that no later one gets the same id."""
 
     def describe_root(self, thing: object) -> Iterator[str]:
         """A model from an installed package of the user's counts by the text of its module."""
@@ -65,12 +68,12 @@ class _UserCode:
         elif isinstance(thing, tuple):
             yield from (text for element in thing for text in self.describe(element))
         elif id(thing) not in self.seen:
-            self.seen.add(id(thing))
+            self.seen[id(thing)] = thing
             yield from (text for part in _parts_of(thing) for text in self.describe(part))
 
 
 def _parts_of(thing: object) -> list[object]:
-    """What decides how a thing behaves. A library's own classes and functions have no parts here."""
+    """What decides how a thing behaves. A library's own classes and functions count by their names."""
     match thing:
         case list():
             return thing
@@ -79,9 +82,10 @@ def _parts_of(thing: object) -> list[object]:
         case CodeType():
             return [thing.co_code, thing.co_consts, thing.co_names, *_imported_by(thing)]
         case FunctionType() if _is_users(thing.__module__):
-            cells = [cell.cell_contents for cell in thing.__closure__ or ()]
             used = [thing.__globals__.get(name) for name in _names_in(thing.__code__)]
-            return [thing.__code__, thing.__defaults__, thing.__kwdefaults__, *cells, *used]
+            return [thing.__code__, thing.__defaults__, thing.__kwdefaults__, thing.__closure__, *used]
+        case CellType():
+            return [] if thing == CellType() else [thing.cell_contents]
         case type() if _is_users(thing.__module__):
             return [*thing.__bases__, *_members(thing)]
         case ModuleType() if _is_users(thing.__name__):
@@ -90,12 +94,26 @@ def _parts_of(thing: object) -> list[object]:
             return [thing.fget]
         case cached_property():
             return [thing.func]
-        case partial():
-            return [thing.func, thing.args, thing.keywords]
-        case _ if _is_users(type(thing).__module__):
-            return [type(thing), getattr(thing, "__dict__", None)]
-        case _:  # such as a static method, or a function under a library's decorator
-            return [] if isinstance(thing, ModuleType | type) else [getattr(thing, "__wrapped__", None)]
+        case ModuleType():
+            return [thing.__name__]
+        case type():
+            return [thing.__module__, thing.__qualname__]
+        case _ if hasattr(thing, "__wrapped__"):  # such as a static method, or a function under a library's decorator
+            return [thing.__wrapped__]
+        case FunctionType():
+            return [thing.__module__, thing.__qualname__]
+        case _:
+            return [type(thing), *_state_of(thing)]
+
+
+def _state_of(value: object) -> list[object]:
+    """What pickle would keep of a value, such as a duration, a pattern or a DataFrame."""
+    reducer = copyreg.dispatch_table.get(type(value))
+    try:
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+    except Exception:  # a lock, an open file and the like, each with an error of its own
+        return []
+    return [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
 
 def _members(owner: type | ModuleType) -> list[object]:
@@ -115,7 +133,11 @@ def _names_in(code: CodeType) -> list[str]:
 def _imported_by(code: CodeType) -> list[str]:
     """The text of the user's modules that a function imports only when it runs."""
     names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME" and step.argval]
-    specs = [importlib.util.find_spec(name.partition(".")[0]) for name in names if not _is_toolkit(name)]
+    specs = [
+        importlib.util.find_spec(name.partition(".")[0])
+        for name in names
+        if name != "__main__" and not _is_toolkit(name)
+    ]
     texts = []
     for spec in filter(None, specs):
         folders = spec.submodule_search_locations or []

@@ -27,6 +27,7 @@ from nextstop.machine import using_threads
 from nextstop.monitor import Monitor
 from nextstop.plan import plan_of
 from nextstop.plugins import load_plugins
+from nextstop.plugins import loaded as loaded_plugins
 from nextstop.processes import Team
 from nextstop.record import Record, label_of, write_run
 from nextstop.run import Run
@@ -80,7 +81,7 @@ def fit(
             stack.enter_context(cluster.leading())
         temporary = None if out else tempfile.TemporaryDirectory(prefix="nextstop-")
         path = Path(temporary.name, spec.name) if temporary else Path(str(out))
-        run_folder.check_outside(path, [data, items])
+        run_folder.check_outside(path, [data, items, *loaded_plugins, *_spec_files(model)])
         stack.enter_context(using_threads(settings.threads))
         folder = stack.enter_context(run_folder.writing(path, resume, overwrite))
         log, rules = read_for_training(data, items, spec, settings)
@@ -93,6 +94,12 @@ def fit(
     run = Run(path)
     run.model, run.keeps_alive = fitted, temporary
     return run
+
+
+def _spec_files(model: str | Path) -> list[Path]:
+    """The user's own spec. A run's config.yaml is none, since the new run writes it again."""
+    path = Path(model)
+    return [path] if path.is_file() and path.name != "config.yaml" else []
 
 
 def prepare(

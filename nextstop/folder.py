@@ -51,7 +51,7 @@ def check_outside(out: Path, inputs: Iterable[object]) -> None:
     """A run is replaced whole, with whatever else its folder holds."""
     for source in inputs:
         if isinstance(source, str | Path) and source and Path(source).resolve().is_relative_to(out.resolve()):
-            raise UsageError(f"{source} lies in {out}, which the new run would replace. Choose another --out.")
+            raise UsageError(f"The new run in {out} would replace {source}. Choose another --out.")
 
 
 @contextmanager

@@ -5,10 +5,18 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 from datamodules.errors import UsageError
 
-loaded: dict[Path, ModuleType] = {}
+
+class Plugin(NamedTuple):
+    module: ModuleType
+    source: bytes
+    """As it was when it was imported."""
+
+
+loaded: dict[Path, Plugin] = {}
 """The plugins of this process."""
 
 
@@ -22,4 +30,4 @@ def load_plugins(paths: Iterable[str | Path]) -> None:
             raise UsageError(f"The plugin {path} is not a Python file.")
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        loaded[path] = module
+        loaded[path] = Plugin(module, path.read_bytes())

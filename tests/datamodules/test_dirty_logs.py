@@ -23,7 +23,10 @@ WRITTEN = {
 
 
 def with_strays(frame, time, count):
-    return pd.concat([frame, frame.head(count).assign(item_id="stray", timestamp=time)], ignore_index=True)
+    return pd.concat(
+        [frame, frame.head(count).assign(item_id=[f"stray {n}" for n in range(count)], timestamp=time)],
+        ignore_index=True,
+    )
 
 
 @pytest.mark.parametrize(
@@ -32,6 +35,8 @@ def with_strays(frame, time, count):
         ("seconds", 4_070_908_800, 1),
         ("seconds", 9_999_999_999, 2),
         ("seconds", 1_732_000_000, 3),  # a year late
+        ("seconds", 1_732_000_000, 70),
+        ("seconds", 2**31 - 1, 200),
         ("seconds", 0, 2000),
         ("seconds", -1, 5),
         ("milliseconds", 0, 1),
@@ -47,7 +52,7 @@ def with_strays(frame, time, count):
 )
 def test_stray_times_are_dropped_and_counted(form, time, count):
     clean = FRAME.assign(timestamp=WRITTEN[form])
-    dirty = with_strays(clean, time, count).assign(row=lambda frame: frame.index)
+    dirty = with_strays(clean, time, count)
     log = read_log(dirty)
     assert log.events.fingerprint == read_log(clean).events.fingerprint
     assert any(note.startswith(f"Dropped {count:,} row") and "stray time" in note for note in log.notes)
@@ -81,12 +86,27 @@ def test_a_time_that_is_only_somewhat_late_is_kept_but_is_not_now(late):
     assert credible_range(dirty) == (times.min(), times.max())
 
 
-@pytest.mark.parametrize("numbering", [None, "event_id", "Unnamed: 0"])
+@pytest.mark.parametrize("numbering", [None, "event_id", "Unnamed: 0", "row_number"])
 def test_an_event_that_is_logged_twice_counts_once(numbering):
     doubled = pd.concat([FRAME, FRAME.sample(200, random_state=0)], ignore_index=True)
     log = read_log(doubled.assign(**{numbering: doubled.index}) if numbering else doubled)
     assert log.events.fingerprint == read_log(FRAME).events.fingerprint
     assert "Dropped 200 rows logged twice, the first on row" in log.notes[-1]
+
+
+def test_a_return_within_a_session_that_has_only_a_date_is_no_duplicate():
+    visits = pd.DataFrame({"session_id": np.arange(50).repeat(5), "item_id": list("abaca") * 50, "date": "2024-05-01"})
+    for dirty in (visits, pd.concat([visits, visits]), visits.loc[visits.index.repeat(1 + visits.index % 2)]):
+        assert read_log(dirty).events.fingerprint == read_log(visits).events.fingerprint
+    assert len(read_log(visits).events) == len(visits)
+
+
+def test_queries_lose_their_placeholders_but_no_sequence():
+    lapsed = pd.DataFrame(
+        {"session_id": ["old", "old", "zero", "s1"], "item_id": "i1", "timestamp": [1.69e9, 1.7e9, 0, 0]}
+    )
+    log = read_log(pd.concat([FRAME, lapsed]), vocabulary=read_log(FRAME).vocabulary)
+    assert len(log.events) == len(FRAME) + 3 and {"old", "zero"} <= set(log.query_ids)
 
 
 def test_rows_that_differ_or_have_no_time_are_no_duplicates():
@@ -142,7 +162,14 @@ def test_a_place_is_the_item_only_where_nothing_else_is(names, item):
 
 
 @pytest.mark.parametrize(
-    "names", [["hotel_id", "city_id"], ["track_id", "video_id"], ["city", "listing_id"], ["product", "movie_id"]]
+    "names",
+    [
+        ["hotel_id", "city_id"],
+        ["track_id", "video_id"],
+        ["city", "listing_id"],
+        ["product", "movie_id"],
+        ["location_id", "game_id"],
+    ],
 )
 def test_two_likely_items_stop_the_command_until_the_flag_chooses(names):
     with pytest.raises(UsageError, match=f"{names[0]}.*{names[1]}.*--item"):

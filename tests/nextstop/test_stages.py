@@ -73,13 +73,17 @@ def test_a_change_in_what_a_plugin_imports_is_seen(place, log, tmp_path):
 
 def test_code_without_a_file_counts_as_in_a_notebook():
     def key(weight="2", body="batch.counts * scale()"):
+        imports = "import re, numpy as np, pandas as pd; from ranking.features.registry import feature"
         cell = f"WEIGHT = {weight}\ndef scale(): return WEIGHT\n@feature()\ndef mine(batch): return {{'x': {body}}}"
-        exec(f"from ranking.features.registry import feature\n{cell}", {"__name__": "__main__"})
+        exec(f"{imports}\n{cell}", {"__name__": "__main__"})
         return code_key(load_spec("auto", ["features.mine=true"]).config)
 
     try:
-        assert key() == key()
-        assert len({key(), key(weight="3"), key(body="batch.counts + scale()")}) == 3
+        kinds = ["{}", "pd.Timedelta(days={})", "re.compile('{}')", "pd.Series([{}])", "range({})", "lambda: {}"]
+        weights = ["np.mean", "np.median", *(kind.format(number) for kind in kinds for number in (2, 3))]
+        keys = list(map(key, weights))
+        assert keys == list(map(key, weights))
+        assert len({*keys, key(body="batch.counts + scale()")}) == len(keys) + 1
     finally:
         del FEATURES["mine"]
 
