@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from datamodules.errors import UsageError
 from datamodules.options import DataOptions, Options
-from datamodules.terminal import say, show
-from nextstop import __version__, display
-from nextstop.machine import is_out_of_memory, tune_process, using_threads
-from nextstop.settings import Protocol, Resources, Settings, parse_flags
+from datamodules.utils.terminal import say, show
+from datamodules.utils.threads import using_threads
+from nextstop import __version__
+from nextstop.output import text as display
+from nextstop.parallel.memory import is_out_of_memory, tune_process
+from nextstop.settings import Resources, Settings, ValidationSettings, parse_flags
 
 if TYPE_CHECKING:
-    from nextstop.run import Run
+    from nextstop.runs.run import Run
     from nextstop.specs import Spec
 
 Arguments = argparse.Namespace
@@ -39,7 +41,8 @@ def fit(arguments: Arguments) -> None:
     """Validate a model, refit it on all events and save the run."""
     spec = _checked_spec(arguments)
 
-    from nextstop import fitting, folder
+    from nextstop.commands import fit as fitting
+    from nextstop.runs import folder
 
     out = arguments.out or folder.free_name(spec.name, arguments.resume, arguments.overwrite)
     given = _given(arguments, "items", "overrides", "epochs", "resume", "overwrite", Settings)
@@ -48,8 +51,9 @@ def fit(arguments: Arguments) -> None:
 
 def recommend(arguments: Arguments) -> None:
     """Recommend what comes after each sequence, or after one history."""
-    from datamodules.top_lists import WIDTHS
-    from nextstop.run import load
+    from datamodules.layout import submissions
+    from datamodules.logs.log import SYNTHETIC_TRIPS
+    from nextstop.runs.run import load
 
     run, data = load(arguments.run), arguments.data
     if arguments.history is not None and data is not None:
@@ -58,9 +62,11 @@ def recommend(arguments: Arguments) -> None:
         data = [
             [item.strip() for row in csv.reader([arguments.history], skipinitialspace=True) for item in row if item]
         ]
-    elif data is None and run.metrics["data"] != "built-in synthetic trips":
+    elif data is None and run.metrics["data"] != SYNTHETIC_TRIPS:
         raise UsageError("Pass --data PATH or --history A,B,C.")
-    k = WIDTHS.get(arguments.format, 10) if arguments.k is None else arguments.k
+    submission = submissions().get(arguments.format)
+    default_k = submission.width if submission else 10
+    k = default_k if arguments.k is None else arguments.k
     run.top_lists(data, k, **_given(arguments, "allowed", "excluded", DataOptions)).write(
         arguments.out, arguments.format
     )
@@ -68,16 +74,16 @@ def recommend(arguments: Arguments) -> None:
 
 def evaluate(arguments: Arguments) -> None:
     """Score a run on the last event of each sequence, or a file of recommendations against the answers."""
-    from datamodules.outputs import write_text
+    from datamodules.results.output_files import write_text
 
     if arguments.run and arguments.data and not (arguments.recommendations or arguments.truth):
-        from nextstop.run import load
+        from nextstop.runs.run import load
 
         scores = load(arguments.run).evaluate(
             arguments.data, **_given(arguments, "metric", "skip_trained", DataOptions)
         )
     elif arguments.recommendations and arguments.truth and not (arguments.run or arguments.data):
-        from nextstop.evaluation import evaluate_files
+        from nextstop.commands.evaluate import evaluate_files
 
         for name in (name for name, value in _given(arguments, "skip_trained", DataOptions).items() if value):
             raise UsageError(f"--{name.replace('_', '-')} is for --run and --data, not for --recommendations.")
@@ -92,7 +98,7 @@ def evaluate(arguments: Arguments) -> None:
 
 def blend(arguments: Arguments) -> None:
     """Blend finished runs that share their data and folds."""
-    from nextstop import blending
+    from nextstop.commands import blend as blending
 
     _show_run(blending.blend(arguments.runs, **_given(arguments, "out", "weights", "overwrite")))
 
@@ -101,7 +107,7 @@ def sweep(arguments: Arguments) -> None:
     """Search a spec's space with Optuna. The same command resumes the study."""
     _checked_spec(arguments)
 
-    from nextstop import sweeping
+    from nextstop.commands import sweep as sweeping
 
     names = ("trials", "out", "workers", "storage", "prune", "items", "overrides", "epochs")
     given = _given(arguments, *names, Settings)
@@ -118,10 +124,10 @@ def report(arguments: Arguments) -> None:
 
 def serve(arguments: Arguments) -> None:
     """Answer recommendations over HTTP."""
-    from nextstop.run import load
+    from nextstop.runs.run import load
 
     try:
-        from nextstop.server import serve
+        from nextstop.commands.serve import serve
     except ImportError:
         raise UsageError('Serving needs the extra `serve`: pip install ".[serve]"') from None
     with using_threads(arguments.threads):
@@ -130,16 +136,16 @@ def serve(arguments: Arguments) -> None:
 
 def export(arguments: Arguments) -> None:
     """Write a run's item vectors as Parquet, for a vector index."""
-    from datamodules.outputs import write_parquet
-    from nextstop.run import load
+    from datamodules.results.output_files import write_parquet
+    from nextstop.runs.run import load
 
     write_parquet(arguments.out, load(arguments.run).item_vectors())
 
 
 def inspect(arguments: Arguments) -> None:
     """Show how a log is understood, and what matters for modelling it."""
-    from datamodules.audit import audit
     from datamodules.reading import read_log
+    from nextstop.commands.inspect import audit
 
     log = read_log(arguments.data, parse_flags(DataOptions, _given(arguments, DataOptions)), items=arguments.items)
     show(display.table(list(audit(log).items())))
@@ -163,7 +169,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = command(models)
     add("name", nargs="?", help="A model or spec file whose options to list.")
 
-    add = command(fit, DataOptions, Protocol, Resources)
+    add = command(fit, DataOptions, ValidationSettings, Resources)
     _add_training(add)
     add("--out", type=Path, metavar="RUN", help="The run folder. Default: runs/MODEL.")
     add("--resume", action="store_true", help="Go on from where an interrupted fit stopped.")
@@ -192,7 +198,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--out", type=Path, required=True, metavar="RUN", help="The new run folder.")
     add("--overwrite", action="store_true", help="Replace the run in --out.")
 
-    add = command(sweep, DataOptions, Protocol, Resources)
+    add = command(sweep, DataOptions, ValidationSettings, Resources)
     _add_training(add)
     add("--trials", type=int, required=True, help="The study's total, earlier trials included.")
     add("--out", type=Path, required=True, metavar="DIR", help="The study's folder.")
@@ -231,9 +237,10 @@ def parse(argv: list[str] | None) -> Arguments:
 
 def execute(arguments: Arguments) -> None:
     if arguments.action in (recommend, evaluate, export, report) and arguments.out:
-        from datamodules.outputs import check_output
+        from datamodules.results.output_files import check_output
+        from nextstop.runs.input_files import files_of
 
-        check_output(arguments.out, _inputs(arguments))
+        check_output(arguments.out, files_of(_inputs(arguments)))
     if arguments.plugin:
         from nextstop.plugins import load_plugins
 
@@ -269,7 +276,9 @@ class _Parser(argparse.ArgumentParser):
 
 def _add_flags(parser: argparse.ArgumentParser, group: type[Options]) -> None:
     """A flag for each field. The field's type checks the value later, for the command line and Python alike."""
-    section = parser.add_argument_group({DataOptions: "data", Protocol: "validation", Resources: "resources"}[group])
+    section = parser.add_argument_group(
+        {DataOptions: "data", ValidationSettings: "validation", Resources: "resources"}[group]
+    )
     if group is DataOptions:
         section.add_argument(
             "--data", type=Path, metavar="PATH", help="A table, a file of lines, or a contest's folder."

@@ -11,13 +11,14 @@ import numpy as np
 
 from datamodules.options import DataOptions
 from datamodules.reading import read_log
-from nextstop.context import Job
-from nextstop.fitting import folds_for, rules_for
-from nextstop.machine import tune_process
-from nextstop.monitor import Monitor
+from datamodules.validation.metrics import interval, ranks_of
+from nextstop.engine.context import FitContext
+from nextstop.engine.job import Job
+from nextstop.engine.protocol import RunProtocol
+from nextstop.output.progress import Monitor
+from nextstop.parallel.memory import tune_process
 from nextstop.settings import Settings
 from nextstop.specs import load_spec
-from zoo.metrics import interval, ranks_of
 from zoo.store import Store
 
 PARTS = {
@@ -30,15 +31,15 @@ PARTS = {
 def main(data: str, flags: list[str]) -> None:
     settings = Settings(split="folds", metric="hr@4", **dict(flag.split("=") for flag in flags))
     events = read_log(data, settings.part(DataOptions)).events
-    rules = rules_for(events, settings)
-    fold = folds_for(events, rules, 5)[0]
+    protocol = RunProtocol.choose(events, settings)
+    fold = protocol.folds(events, 5)[0]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        context = Job(folder, rules, Monitor(folder, quiet=True), Store(folder / "stages")).context()
+        context = FitContext.of(Job(folder, protocol, Monitor(folder, quiet=True), Store(folder / "stages")))
 
         def gains(model: str, override: str) -> np.ndarray:
             fitted = context.fit(model, load_spec(model, ["reverse=true", override]).config, fold.visible)
-            return rules.metric.gains(ranks_of(fitted.top_k(fold.held_out.queries, 4).items, fold.held_out.targets))
+            return protocol.metric.gains(ranks_of(fitted.top_k(fold.held_out.queries, 4).items, fold.held_out.targets))
 
         for part, (model, on, off) in PARTS.items():
             having, lacking = gains(model, on), gains(model, off)

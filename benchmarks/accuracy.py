@@ -20,9 +20,9 @@ from harness import NEXTSTOP, timed, without_last_items
 
 import nextstop
 from datamodules.events import HeldOut
-from datamodules.splits import hold_out_last
+from datamodules.validation.metrics import Metric, interval, ranks_of
+from datamodules.validation.splits import hold_out_last
 from zoo.contract import Model
-from zoo.metrics import Metric, interval, ranks_of
 from zoo.store import Store
 
 UNREFITTED = "without the refit"

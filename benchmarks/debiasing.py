@@ -12,21 +12,22 @@ from pathlib import Path
 
 import numpy as np
 
+from datamodules.contests.kdd.clicks import read_kdd
+from datamodules.contests.kdd.metric import FINAL_PHASES, fold_scores
+from datamodules.contests.kdd.phases import PHASE, split_clicks
 from datamodules.events import Fold
-from datamodules.kdd import read_kdd
-from datamodules.kdd_split import PHASE, split_clicks
-from nextstop.context import Job, Rules
-from nextstop.monitor import Monitor
+from datamodules.validation.metrics import Metric, ranks_of
+from nextstop.engine.context import FitContext
+from nextstop.engine.job import Job
+from nextstop.engine.protocol import RunProtocol
+from nextstop.output.progress import Monitor
 from nextstop.specs import load_spec
-from ranking.adjustment import popularity_factors
-from ranking.committee import Committee
-from ranking.features.registry import find
-from ranking.kdd_metric import FINAL_PHASES, fold_scores
-from ranking.ranker_config import Adjustment, RankerConfig
-from ranking.training import Training
-from zoo.metrics import Metric, ranks_of
+from ranking.boosters.ensemble import BoosterEnsemble
+from ranking.boosters.screening import screen
+from ranking.ranker.config import Adjustment, RankerConfig
+from ranking.ranker.rare_boost import Rarity
+from ranking.ranker.training import fit_inner_stage
 from zoo.store import Store
-from zoo.topk import Catalogue
 
 GROUPS = {
     "phase counts": ("phase_",),
@@ -52,20 +53,21 @@ def main() -> None:
     fold = split_clicks(read_kdd(arguments.folder).events)
     final = np.flatnonzero(np.isin(fold.held_out.queries.coming[PHASE], FINAL_PHASES))
     with tempfile.TemporaryDirectory() as scratch:
-        rules, folder = Rules(split="last", metric=Metric("ndcg", 50), repeats=False, seed=0), Path(scratch)
-        job = Job(folder, rules, Monitor(folder, quiet=True), Store(folder / "stages", arguments.run / "stages"))
+        protocol, folder = RunProtocol(split="last", metric=Metric("ndcg", 50), repeats=False, seed=0), Path(scratch)
+        job = Job(folder, protocol, Monitor(folder, quiet=True), Store(folder / "stages", arguments.run / "stages"))
         ablate(arguments.run, replace(fold, held_out=fold.held_out.take(final)), job)
 
 
 def ablate(run: Path, fold: Fold, job: Job) -> None:
-    config, context = load_spec(run / "config.yaml").config, job.context()
+    config, context = load_spec(run / "config.yaml").config, FitContext.of(job)
     if not isinstance(config, RankerConfig):
         raise SystemExit(f"{run} is not a run of debias_contest or debias_ranker.")
-    features = find([name for name, used in config.features.items() if used], config.contest)
-    training = Training(config, features, fold.visible, context)
+    inner = fit_inner_stage(config, fold.visible, context)
+    rows = inner.sample_rows(context).joined()
+    pipeline = inner.refit(fold.visible, "final", context)
     light = config.model_copy(update={"sampling": config.sampling.model_copy(update={"samples": 2})})
-    examples, level = training.lessons().joined(), training.final_level(fold.visible)
-    queries, catalogue = fold.held_out.queries, Catalogue.of(fold.visible, repeats=False)
+    queries = fold.held_out.queries
+    catalogue = pipeline.catalogue
 
     def show(name: str, items: np.ndarray) -> None:
         scores, recall = fold_scores(items, fold), np.isfinite(ranks_of(items, fold.held_out.targets)).mean()
@@ -73,18 +75,18 @@ def ablate(run: Path, fold: Fold, job: Job) -> None:
         print(f"{name:44}full {full:.4f}  half {half:.4f}  recall@{items.shape[1]} {recall:.4f}", flush=True)
 
     def rank(name: str, columns: list[str], adjustments: dict[str, Adjustment]) -> None:
-        committee = Committee.train(light, columns, examples, context, np.inf)
-        items, scores = level.rank(queries, committee, catalogue)
+        ensemble = BoosterEnsemble.train(light, columns, rows, context, context.budget)
+        items, scores = pipeline.rank(queries, ensemble)
         for label, adjustment in adjustments.items():
-            factors = popularity_factors(*level.degrees(queries, items, training.medians), adjustment)
+            factors = Rarity.of(pipeline, queries, items, inner.medians).factors(adjustment)
             show(f"{name} {label}", catalogue.best(queries.history, items, scores * factors, 50).items)
 
-    lists = {name: level.sources[name].top_k(queries, 1000).items for name in ("item_cf", "node2vec", "deepwalk")}
+    lists = {name: pipeline.sources[name].top_k(queries, 1000).items for name in ("item_cf", "node2vec", "deepwalk")}
     show("Item CF", lists["item_cf"])
-    show("union of Item CF, node2vec, DeepWalk", level.retrieval.unite(queries, lists, catalogue))
-    show("their product", level.sources["retriever"].top_k(queries, 1000).items)
-    show("the ranker's candidates", level.retrieval.unite(queries, level.retrieval.propose(queries), catalogue))
-    columns, own = training.screen(examples)[0], {"": config.adjustment}
+    show("union of Item CF, node2vec, DeepWalk", pipeline.retrieval.unite(queries, lists, catalogue))
+    show("their product", pipeline.sources["retriever"].top_k(queries, 1000).items)
+    show("the ranker's candidates", pipeline.retrieval.unite(queries, pipeline.retrieval.propose(queries), catalogue))
+    columns, own = screen(rows, config.screen)[0], {"": config.adjustment}
     rank("ranker,", columns, ADJUSTMENTS)
     for group, marks in GROUPS.items():
         if len(kept := [column for column in columns if not any(mark in column for mark in marks)]) < len(columns):

@@ -37,7 +37,7 @@ SPEC_EVENTS = {
     **dict.fromkeys(("booking_gru", "booking_blend"), 30_000),
     **dict.fromkeys(("auto", "debias_ranker", "debias_contest", "booking_contest"), 10_000),
 }
-USUAL_EVENTS, EVENTS_PER_ITEM, FEWEST_ITEMS, MOST_GROWTH = 100_000, 100, 300, 12
+USUAL_EVENTS, EVENTS_PER_ITEM, MIN_ITEMS, MAX_GROWTH = 100_000, 100, 300, 12
 DROP_RARE, EVENTS_PER_KEPT_ITEM = ("booking_mlp", "booking_gru", "booking_xlnet", "booking_contest"), 300
 """These skip items seen under ten times, so their catalogue is fixed only if the tenth too has that many of each."""
 COLUMNS = "Command | Python | Floor | Python over floor"
@@ -137,16 +137,16 @@ def features(arguments: argparse.Namespace) -> Iterator[list[object]]:
 
 def specs(arguments: argparse.Namespace) -> Iterator[list[object]]:
     """`fit --split none --epochs 1` of each spec; heavier ones get smaller logs. Growth is the Python call's time over
-    that for a tenth of the events and the same items, and may be {MOST_GROWTH} at most. Start-up would flatter it and
+    that for a tenth of the events and the same items, and may be {MAX_GROWTH} at most. Start-up would flatter it and
     is left out, but costs that go by the catalogue or the model's size still do."""
     yield ["Spec", "Events", "Items", COLUMNS, "A tenth", "Growth", ""]
     for model in arguments.models:
         events = SPEC_EVENTS.get(model, USUAL_EVENTS)
-        items = events // EVENTS_PER_KEPT_ITEM if model in DROP_RARE else max(FEWEST_ITEMS, events // EVENTS_PER_ITEM)
+        items = events // EVENTS_PER_KEPT_ITEM if model in DROP_RARE else max(MIN_ITEMS, events // EVENTS_PER_ITEM)
         shape = scaled(Shape(events, items, 10), arguments.scale)
         (tenth, call), cells = measure("fit", [shape._replace(events=shape.events // 10), shape], model)
         growth = call.seconds / tenth.seconds
-        linear = verdict(f"growth of {model}", growth <= MOST_GROWTH)
+        linear = verdict(f"growth of {model}", growth <= MAX_GROWTH)
         yield [f"`{model}`", f"{shape.events:,}", f"{shape.items:,}", *cells, tenth.duration, f"{growth:.1f}", linear]
 
 
@@ -171,7 +171,7 @@ def main() -> None:
         rows = tables[name](arguments)
         header = " | ".join(map(str, next(rows)))
         method = str(tables[name].__doc__).format(
-            K=K, TRIALS=TRIALS, REQUESTS=REQUESTS, MOST_GROWTH=MOST_GROWTH, ROUNDS=arguments.rounds
+            K=K, TRIALS=TRIALS, REQUESTS=REQUESTS, MAX_GROWTH=MAX_GROWTH, ROUNDS=arguments.rounds
         )
         print(f"\n## {name.capitalize()}\n\n{' '.join(method.split())}\n")
         print(f"| {header} |\n{'|---' * (header.count('|') + 1)}|")

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from harness import NEXTSTOP, ROOT, in_turn, peer_python
 
-from datamodules.kernels import thread_count
+from datamodules.utils.threads import thread_count
 
 NEIGHBOURS, CANDIDATES = 500, 1000
 SCRIPT = f"""

@@ -20,7 +20,7 @@ import nextstop
 K, TRIALS, REQUESTS = 100, 3, 200
 WIDTH = 64
 """Of `sasrec`."""
-Work = Callable[[], object]
+FitTask = Callable[[], object]
 
 
 class Case:
@@ -41,57 +41,57 @@ class Case:
         return np.resize(table.groupby("user_id")["item_id"].agg(list).to_numpy(), REQUESTS).tolist()
 
 
-def reading(case: Case) -> Work:
+def reading(case: Case) -> FitTask:
     from datamodules.reading import read_log
 
     return partial(read_log, case.log)
 
 
-def inspecting(case: Case) -> Work:
-    from datamodules.audit import audit
+def inspecting(case: Case) -> FitTask:
     from datamodules.reading import read_log
+    from nextstop.commands.inspect import audit
 
     return lambda: audit(read_log(case.log))
 
 
-def scoring_files(case: Case) -> Work:
-    from nextstop.evaluation import evaluate_files
+def scoring_files(case: Case) -> FitTask:
+    from nextstop.commands.evaluate import evaluate_files
 
     return partial(evaluate_files, case.lists, case.truth)
 
 
-def asking(case: Case) -> Work:
+def asking(case: Case) -> FitTask:
     run, histories = nextstop.load(case.run), case.histories()
     return lambda: [run.recommend(history) for history in histories]
 
 
-def log_read(case: Case) -> Work:
+def log_read(case: Case) -> FitTask:
     """Arrow reads the log"""
     return partial(csv.read_csv, case.log)
 
 
-def lists_read(case: Case) -> Work:
+def lists_read(case: Case) -> FitTask:
     """Arrow reads the lists"""
     return partial(csv.read_csv, case.lists)
 
 
-def run_read(case: Case) -> Work:
+def run_read(case: Case) -> FitTask:
     """The run's bytes are read"""
     return lambda: [len(path.read_bytes()) for path in case.run.rglob("*") if path.is_file()]
 
 
-def held_out_read(case: Case) -> Work:
+def held_out_read(case: Case) -> FitTask:
     """The held-out lists' bytes are read"""
     return lambda: [len(path.read_bytes()) for path in case.run.glob("held_out.*")]
 
 
-def queries_read(case: Case) -> Work:
+def queries_read(case: Case) -> FitTask:
     """Arrow reads the queries and writes the lists"""
     lists = csv.read_csv(case.lists)
     return lambda: (csv.read_csv(case.queries), csv.write_csv(lists, case.out / "lists.csv"))
 
 
-def scores_alone(case: Case) -> Work:
+def scores_alone(case: Case) -> FitTask:
     """The fp32 product of queries and items"""
     run, queries = nextstop.Run(case.run), len(csv.read_csv(case.truth))
     left, right = np.ones((queries, WIDTH), "f4"), np.ones((len(run.vocabulary), WIDTH), "f4")
@@ -99,7 +99,7 @@ def scores_alone(case: Case) -> Work:
     return lambda: [(left @ block.T).size for block in blocks]
 
 
-def top_k_alone(case: Case) -> Work:
+def top_k_alone(case: Case) -> FitTask:
     """The model's `top_k` alone"""
     from datamodules.events import Events, Queries
 
@@ -110,25 +110,26 @@ def top_k_alone(case: Case) -> Work:
     return lambda: [run.model.top_k(query, 10) for query in queries]
 
 
-def trials_alone(case: Case) -> Work:
+def trials_alone(case: Case) -> FitTask:
     """Each trial's fit and scoring, in memory"""
+    from datamodules.layout import splitter_of
     from datamodules.reading import read_log
-    from datamodules.splits import sample, split
+    from datamodules.validation.metrics import MAX_VALIDATION_QUERIES
+    from datamodules.validation.splits import sample
     from nextstop.specs import load_spec
     from zoo.contract import build
-    from zoo.metrics import MOST_CHECKS
 
-    (fold,), config = split(read_log(case.log).events, "time"), load_spec(case.model).config
+    (fold,), config = splitter_of(read_log(case.log).events).folds("time"), load_spec(case.model).config
 
     def trial() -> object:
         model = build(config)
         model.fit(fold.visible, SimpleNamespace(repeats=False))
-        return model.top_k(sample(fold.held_out, MOST_CHECKS).queries, 10)
+        return model.top_k(sample(fold.held_out, MAX_VALIDATION_QUERIES).queries, 10)
 
     return lambda: [trial() for _ in range(TRIALS)]
 
 
-def products_alone(case: Case) -> Work:
+def products_alone(case: Case) -> FitTask:
     """The fit's matrix products alone"""
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -152,9 +153,9 @@ def products_alone(case: Case) -> Work:
 
 class Job(NamedTuple):
     command: Callable[[Case], list] | None
-    call: Callable[[Case], Work]
-    floor: Callable[[Case], Work]
-    network_floor: Callable[[Case], Work] | None = None
+    call: Callable[[Case], FitTask]
+    floor: Callable[[Case], FitTask]
+    network_floor: Callable[[Case], FitTask] | None = None
 
 
 JOBS = {

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-MOST_QUERIES, MOST_QUERY_EVENTS = 2000, 200_000
+MAX_QUERIES, MAX_QUERY_EVENTS = 2000, 200_000
 NEIGHBOURHOOD, POPULAR_SHARE, SPAN = 200, 0.2, 14 * 86_400
 
 
@@ -22,7 +22,7 @@ class Shape(NamedTuple):
 
     @property
     def queries(self) -> int:
-        return int(min(MOST_QUERIES, min(self.events, MOST_QUERY_EVENTS) / self.length))
+        return int(min(MAX_QUERIES, min(self.events, MAX_QUERY_EVENTS) / self.length))
 
 
 def clicks(shape: Shape, sequences: int, first_id: int) -> pa.Table:

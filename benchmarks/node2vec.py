@@ -15,16 +15,16 @@ import numpy as np
 import pandas as pd
 from harness import NEXTSTOP, ROOT, in_turn, peer_python, timed
 
+from datamodules.contests.kdd.clicks import NANOSECONDS_PER_STEP, TRAIN, read_kdd
+from datamodules.contests.kdd.phases import phase_copies, split_clicks
 from datamodules.events import Fold
-from datamodules.items import by_code
-from datamodules.kdd import NANOSECONDS_PER_STEP, TRAIN, read_kdd
-from datamodules.kdd_split import phase_copies, split_clicks
-from datamodules.kernels import thread_count
-from datamodules.log import Log
-from zoo.graph.config import GraphEmbeddingConfig
-from zoo.graph.model import GraphEmbedding, directions
-from zoo.metrics import Metric
+from datamodules.items.table import by_code
+from datamodules.logs.log import Log
+from datamodules.utils.threads import thread_count
+from datamodules.validation.metrics import Metric
 from zoo.topk import Catalogue
+from zoo.vectors.config import GraphEmbeddingConfig
+from zoo.vectors.graph_embedding import GraphEmbedding, directions
 
 METRICS = (Metric("ndcg", 50), Metric("hr", 50))
 

@@ -31,7 +31,7 @@ def main() -> None:
         score = run.evaluate(lines)["ndcg@10"]
         queries = run.read(shorter, {}, print).queries
         first, *later = timeit.repeat(lambda: run.rank(queries, 10), number=1, repeat=6)
-    training, ranking = run.model.facts["seconds"], min(later)
+    training, ranking = run.model.state.seconds, min(later)
     print(
         f"nextstop: NDCG@10 {score:.4f}, whole command {ours.seconds:.1f} s, the fit within it {training:.1f} s, "
         f"{ours.peak_gb:.2f} GB; top 10 in fp32 {ranking:.3f} s (at first {first:.3f} s)",

@@ -17,10 +17,10 @@ from pytorch_lightning import Callback, Trainer  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from datamodules.events import Events  # noqa: E402
+from datamodules.layout import splitter_of  # noqa: E402
 from datamodules.reading import read_log  # noqa: E402
 from datamodules.sequences import SequenceDataModule  # noqa: E402
-from datamodules.splits import default_split, split  # noqa: E402
-from nextstop.machine import tune_process  # noqa: E402
+from nextstop.parallel.memory import tune_process  # noqa: E402
 from nextstop.specs import load_spec  # noqa: E402
 from zoo.networks.config import NetworkConfig  # noqa: E402
 from zoo.networks.model import build_network  # noqa: E402
@@ -98,7 +98,7 @@ def measure(events: Events, name: str, reading: float) -> None:
 if __name__ == "__main__":
     tune_process()
     log = read_log(sys.argv[1]).events
-    visible = split(log, default_split(log))[0].visible
+    visible = splitter_of(log).folds(splitter_of(log).default)[0].visible
     reading = time.perf_counter() - STARTED
     for model in sys.argv[2:]:
         measure(visible, model, reading)

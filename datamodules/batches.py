@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from datamodules.encoder import Encoded, Encoder
-from datamodules.events import Queries, offsets_of
-from datamodules.packing import PADDING, Layout, Rows, Windows
+from datamodules.events import Queries
+from datamodules.network_inputs.packing import PADDING, PackedRows, Packing, Windows
+from datamodules.utils.arrays import offsets_of
 
 ROW_SLOTS = 32
 """Rows of queries are a multiple of this wide, at which attention on a CPU is thrice as fast."""
@@ -41,7 +42,7 @@ class Batch(NamedTuple):
         return (self.slots[:, None] - back) * exists, exists
 
 
-def make_batch(encoder: Encoder, encoded: Encoded, rows: Rows, predicted: np.ndarray) -> Batch:
+def make_batch(encoder: Encoder, encoded: Encoded, rows: PackedRows, predicted: np.ndarray) -> Batch:
     """`predicted` is a mask over the slots."""
     padding = rows.events == PADDING
     masked = encoder.options.objective == "masked"
@@ -76,7 +77,7 @@ class QueryBatches:
     def __getitem__(self, index: int) -> tuple[np.ndarray, Batch]:
         members = self.members[index]
         windows = self.windows.take(members)
-        layout = Layout.of(windows.lengths, min(-(-int(windows.lengths.max()) // ROW_SLOTS) * ROW_SLOTS, self.widest))
+        layout = Packing.of(windows.lengths, min(-(-int(windows.lengths.max()) // ROW_SLOTS) * ROW_SLOTS, self.widest))
         ends = layout.places + windows.lengths - 1
         predicted = np.zeros((layout.n_rows, layout.width), dtype=bool)
         predicted.flat[ends] = True

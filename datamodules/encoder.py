@@ -7,21 +7,25 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 
 from datamodules.errors import UsageError
-from datamodules.events import Arrays, Events, Queries, prefixed, section
-from datamodules.input_options import InputOptions
+from datamodules.events import Arrays, Events, Queries
+from datamodules.layout import layout_of
+from datamodules.network_inputs.options import InputOptions
+from datamodules.network_inputs.recipes import recipes
+from datamodules.network_inputs.trip_features import TripView, inputs_of
+from datamodules.network_inputs.trip_statistics import TripStatistics
 from datamodules.options import TIME, USER, Options
-from datamodules.trip_features import RECIPES, Trips, TripStatistics, inputs_of
-from datamodules.vocabulary import UNKNOWN, positions_in
+from datamodules.utils.arrays import positions_in, prefixed, section
+from datamodules.vocabulary import NO_ITEM
 
 DIRECTION, SEQUENCE, REGULAR = "<direction>", "<sequence>", "<regular>"
 OPTIONAL = {SEQUENCE: "sequence", REGULAR: USER}
 """The features that a query may lack, with the field that each is made from."""
 REGULARS_TRIPS = 5
-MOST_RARE, RARE_SHARE = 9, 0.075
+MAX_RARE, RARE_SHARE = 9, 0.075
 LARGEST_COUNT = 400
 
 
-class Feature(Options):
+class InputFeature(Options):
     name: str
     kind: Literal["categorical", "numeric", "vector", "item"]
     known: bool
@@ -40,7 +44,7 @@ class Shape(Options):
     sampled: bool
     repeats: bool
     """Whether an item of the history can come next. If not, it is left out of the softmax."""
-    features: list[Feature]
+    features: list[InputFeature]
 
     @property
     def rare(self) -> int:
@@ -79,12 +83,12 @@ class Encoder:
         classes = np.concatenate([trained, np.flatnonzero(events.described & (counts == 0))]).astype(np.int32)
         tokens = np.full(events.n_items + 1, len(classes), np.int32)
         tokens[classes] = np.arange(len(classes))
-        tokens[UNKNOWN] = len(classes) + 1
+        tokens[NO_ITEM] = len(classes) + 1
 
         features = list(_features_of(events, options, len(backwards) > 0))
-        statistics = TripStatistics.of(Trips(events, options), [f.name for f in features if f.built_in])
+        statistics = TripStatistics.of(TripView(events, options), [f.name for f in features if f.built_in])
         arrays = {"classes": classes, "tokens": tokens, **prefixed("statistics", statistics.arrays)}
-        views = [Trips(part, options) for part in (events, backwards) if len(part)]
+        views = [TripView(part, options) for part in (events, backwards) if len(part)]
         raw = {}
         for index, feature in enumerate(features):
             parts = [_raw(feature, view, statistics, out_of_fold=True, reverse=bool(i)) for i, view in enumerate(views)]
@@ -106,16 +110,21 @@ class Encoder:
     def encode(self, queries: Queries) -> tuple[Encoded, np.ndarray]:
         """Each history followed by its coming event, whose item is blank; and the offsets of these sequences."""
         items = queries.history.items
-        history = replace(queries.history, items=np.where(items == UNKNOWN, np.int32(self._unknown_code), items))
-        trips = Trips(_with_coming(replace(queries, history=history)), self.options)
+        history = replace(queries.history, items=np.where(items == NO_ITEM, np.int32(self._unknown_code), items))
+        trips = TripView(_with_coming(replace(queries, history=history)), self.options)
         raw = {feature.name: _raw(feature, trips, self.statistics) for feature in self.shape.features}
         return self._encoded(trips.events.items, raw), trips.events.offsets
+
+    @property
+    def needs_every_stop(self) -> bool:
+        """Whether skipping an unknown item of a history would make some feature wrong."""
+        return any(feature.built_in and recipes()[feature.name].needs_every_stop for feature in self.shape.features)
 
     def needs(self) -> set[str]:
         """The query fields that the features are made from."""
         fields = set()
         for feature in (feature for feature in self.shape.features if feature.name not in (DIRECTION, *OPTIONAL)):
-            recipe = RECIPES[feature.name] if feature.built_in else None
+            recipe = recipes()[feature.name] if feature.built_in else None
             names = inputs_of(recipe, self.options) if recipe else [feature.name]
             fields.update(names)
             if feature.known and (not recipe or (recipe.role == "inputs" and recipe.compute)):
@@ -140,7 +149,7 @@ def rare_limit(events: Events, options: InputOptions) -> int:
     if options.rare is not None or not events.schema.trips:
         return options.rare or 0
     counts = events.counts
-    return max(limit for limit in range(MOST_RARE + 1) if counts[counts <= limit].sum() <= RARE_SHARE * len(events))
+    return max(limit for limit in range(MAX_RARE + 1) if counts[counts <= limit].sum() <= RARE_SHARE * len(events))
 
 
 def reverses(events: Events, options: InputOptions) -> bool:
@@ -153,15 +162,15 @@ def regulars(events: Events) -> np.ndarray:
     return users[trips >= REGULARS_TRIPS]
 
 
-def _features_of(events: Events, options: InputOptions, reversing: bool) -> Iterator[Feature]:
+def _features_of(events: Events, options: InputOptions, reversing: bool) -> Iterator[InputFeature]:
     declared = {name: column for name, column in options.features.items() if column}
     known = {name: column.known for name, column in (events.schema.columns | declared).items()}
-    if events.schema.clock != "date" or events.schema.layout == "kdd":
+    if events.schema.clock != "date" or not layout_of(events).has_calendar:
         known.pop(TIME, None)
     if USER in events.traits:
         known[USER] = True
     embeds = events.schema.trips if options.embed_counts is None else options.embed_counts
-    for name, recipe in RECIPES.items():
+    for name, recipe in recipes().items():
         inputs = inputs_of(recipe, options)
         wanted = options.trip_features and name not in options.without and name not in declared
         echoes = recipe.role == "earlier items"
@@ -169,20 +178,20 @@ def _features_of(events: Events, options: InputOptions, reversing: bool) -> Iter
             counted: Literal["categorical", "numeric"] = "categorical" if embeds else "numeric"
             is_known = echoes or (recipe.role == "inputs" and all(known[column] for column in inputs))
             kind = counted if recipe.kind == "count" else recipe.kind
-            yield Feature(name=name, kind=kind, known=is_known, built_in=True)
+            yield InputFeature(name=name, kind=kind, known=is_known, built_in=True)
     for name, column in declared.items():
         if column.kind != "time":
-            yield Feature(name=name, kind=column.kind, known=column.known)
+            yield InputFeature(name=name, kind=column.kind, known=column.known)
     if options.trip_features and "regular" not in options.without and len(regulars(events)):
-        yield Feature(name=REGULAR, kind="categorical", known=True)
+        yield InputFeature(name=REGULAR, kind="categorical", known=True)
     if reversing:
-        yield Feature(name=DIRECTION, kind="categorical", known=True)
+        yield InputFeature(name=DIRECTION, kind="categorical", known=True)
     if options.user_embedding:
-        yield Feature(name=SEQUENCE, kind="categorical", known=True)
+        yield InputFeature(name=SEQUENCE, kind="categorical", known=True)
 
 
 def _raw(
-    feature: Feature, trips: Trips, statistics: TripStatistics, out_of_fold: bool = False, reverse: bool = False
+    feature: InputFeature, trips: TripView, statistics: TripStatistics, out_of_fold: bool = False, reverse: bool = False
 ) -> np.ndarray:
     events = trips.events
     if feature.name == DIRECTION:
@@ -192,7 +201,7 @@ def _raw(
     if feature.name == REGULAR:
         return events.traits.get(USER, np.zeros_like(events.keys))[events.owners]
     if feature.built_in:
-        recipe = RECIPES[feature.name]
+        recipe = recipes()[feature.name]
         values = recipe.compute(trips) if recipe.compute else statistics.look_up(trips, feature.name, out_of_fold)
         if recipe.kind == "count" and feature.kind == "categorical":
             return np.nan_to_num(values).clip(-LARGEST_COUNT, LARGEST_COUNT).astype(np.int64)
@@ -203,7 +212,7 @@ def _raw(
     return values
 
 
-def _table_of(feature: Feature, values: np.ndarray) -> tuple[np.ndarray, int]:
+def _table_of(feature: InputFeature, values: np.ndarray) -> tuple[np.ndarray, int]:
     """A categorical feature's values, or the means and deviations of numbers; and the feature's size."""
     if feature.kind == "item":
         return np.zeros(0), 0
@@ -224,7 +233,7 @@ def _with_coming(queries: Queries) -> Events:
 
     return replace(
         history,
-        items=np.insert(history.items, ends, UNKNOWN),
+        items=np.insert(history.items, ends, NO_ITEM),
         times=extended(TIME, history.times),
         offsets=history.offsets + np.arange(len(history.offsets)),
         columns={name: extended(name, values) for name, values in history.columns.items()},

@@ -1,7 +1,6 @@
 """The columnar event store, and the queries and folds that are cut from it."""
 
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,16 +8,16 @@ from typing import Literal, Self
 
 import numpy as np
 from pydantic import Field
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file, save_file
+from safetensors import safe_open
+from safetensors.numpy import load_file
 
-from datamodules.options import Column, Options
-from datamodules.strays import credible_range
+from datamodules.clock import SECOND, credible_range
+from datamodules.options import TIME, Column, Options
+from datamodules.utils.arrays import Selection, offsets_of, pick, prefixed, save_arrays, section, spans
+from datamodules.utils.hashing import fingerprint
 
 Arrays = Mapping[str, np.ndarray]
-Rows = np.ndarray | slice
 UNDATED = np.iinfo(np.int64).min
-DTYPES = {"I32": np.int32, "I64": np.int64, "F32": np.float32, "F64": np.float64}
 
 
 class Schema(Options):
@@ -27,66 +26,12 @@ class Schema(Options):
     n_items: int
     clock: Literal["none", "counter", "date"] = "none"
     """`date`: times are nanoseconds since 1970. `counter`: ordered numbers. `none`: positions in the sequence."""
-    layout: Literal["table", "booking", "kdd"] = "table"
+    layout: str = "table"
+    """The name of the `Layout` that read the log."""
     trips: bool = False
     """The sequences are journeys, which make sense backwards too."""
     columns: dict[str, Column] = Field(default_factory=dict)
     """The side columns. `time` is listed, as known, where queries carry the time of the coming event."""
-
-
-def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-
-
-def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The indices start, start + 1, ... of every span, one span after another."""
-    offsets = offsets_of(lengths)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
-
-
-def pick(arrays: Arrays, rows: Rows) -> dict[str, np.ndarray]:
-    return {name: values[rows] for name, values in arrays.items()}
-
-
-def prefixed(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
-    return {f"{prefix}.{name}": values for name, values in arrays.items()}
-
-
-def section(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
-    """Undoes `prefixed`."""
-    start = f"{prefix}."
-    return {name.removeprefix(start): values for name, values in arrays.items() if name.startswith(start)}
-
-
-def save_arrays(arrays: Arrays, path: Path, metadata: dict[str, str] | None = None) -> None:
-    path.touch()
-    usual = path.stat().st_mode  # safetensors leaves a file that only its owner can read
-    path.unlink()  # it writes by renaming, and ext4 flushes a file that replaces another
-    try:
-        save_file({name: np.asarray(values, order="C") for name, values in arrays.items()}, path, metadata)
-    except SafetensorError as error:
-        raise OSError(f"Cannot write {path}: {error}") from None
-    path.chmod(usual)
-
-
-def map_arrays(path: Path) -> dict[str, np.ndarray]:
-    """The arrays of a file, paged in as they are used. safetensors checks the file, but could only copy from it."""
-    with safe_open(path, "numpy") as file:
-        forms = {name: file.get_slice(name) for name in file.offset_keys()}
-        arrays, content = {}, np.asarray(np.memmap(path, mode="c"))
-        start = 8 + int(content[:8].view("<u8")[0])  # the header follows its length, and the arrays have no gaps
-        for name, form in forms.items():
-            arrays[name] = np.ndarray(form.get_shape(), DTYPES[form.get_dtype()], content, start)
-            start += arrays[name].nbytes
-    return arrays
-
-
-def fingerprint(arrays: Arrays, *texts: str) -> str:
-    digest = hashlib.sha256("\0".join(texts).encode())
-    for name in sorted(arrays):
-        digest.update(f"{name}{arrays[name].shape}".encode())
-        digest.update(np.ascontiguousarray(arrays[name]).data)
-    return digest.hexdigest()[:20]
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +92,20 @@ class Events:
         """Each event's place in its sequence, from 0."""
         return spans(np.zeros_like(self.lengths), self.lengths)
 
+    @property
+    def ages(self) -> np.ndarray:
+        """How many events follow each one in its sequence."""
+        return np.repeat(self.last_rows, self.lengths) - np.arange(len(self))
+
+    @property
+    def first_rows(self) -> np.ndarray:
+        return self.offsets[:-1]
+
+    @property
+    def last_rows(self) -> np.ndarray:
+        """The row of each sequence's newest event."""
+        return self.offsets[1:] - 1
+
     @cached_property
     def counts(self) -> np.ndarray:
         """The number of events of each item."""
@@ -168,6 +127,19 @@ class Events:
         """The oldest credible time, and the newest, which is "now" for whatever learns from these events."""
         return credible_range(self.times) if self.timed else (int(self.times.min()), int(self.times.max()))
 
+    def time_scale(self, given: float | None, median_gaps: float) -> float:
+        """In the unit of `times`: `given` seconds (or counts), or else so many median gaps within a sequence.
+
+        It is infinite for a log without times, which turns every weight by time into 1.
+        """
+        if not self.timed:
+            return np.inf
+        if given is not None:
+            return given * SECOND
+        gaps = np.diff(self.times)[self.positions[1:] > 0]
+        gaps = gaps[gaps > 0]
+        return median_gaps * float(np.median(gaps)) if len(gaps) else np.inf
+
     def existing(self, undated: np.ndarray | bool) -> np.ndarray:
         """Mask of the items that exist by the end of these events. `undated` decides for those without a date."""
         if self.available_from is None:
@@ -184,7 +156,12 @@ class Events:
         repeated = pairs[1:][pairs[1:] == pairs[:-1]]
         return np.bincount(repeated // self.n_items, minlength=self.n_sequences)
 
-    def gather(self, sequences: Rows, rows: np.ndarray, lengths: np.ndarray) -> Self:
+    def known_of(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """What is known of these events before they happen: the `coming` of a query that asks for them."""
+        values = {TIME: self.times, **self.columns}
+        return {name: values[name][rows] for name, column in self.schema.columns.items() if column.known}
+
+    def gather(self, sequences: Selection, rows: np.ndarray, lengths: np.ndarray) -> Self:
         """New sequences that stand for `sequences` and hold `rows`, so many each."""
         return replace(
             self,
@@ -196,7 +173,7 @@ class Events:
             traits=pick(self.traits, sequences),
         )
 
-    def take(self, sequences: Rows, lengths: np.ndarray | None = None) -> Self:
+    def take(self, sequences: Selection, lengths: np.ndarray | None = None) -> Self:
         """The chosen sequences, whole or cut to their first `lengths` events."""
         lengths = self.lengths[sequences] if lengths is None else lengths
         return self.gather(sequences, spans(self.offsets[:-1][sequences], lengths), lengths)
@@ -213,6 +190,16 @@ class Events:
             return self
         lengths = np.minimum(self.lengths, limit)
         return self.gather(slice(None), spans(self.offsets[1:] - lengths, lengths), lengths)
+
+    def without_columns(self, names: Collection[str]) -> Self:
+        declared = {name: column for name, column in self.schema.columns.items() if name not in names}
+        columns = {name: values for name, values in self.columns.items() if name not in names}
+        return replace(self, schema=self.schema.model_copy(update={"columns": declared}), columns=columns)
+
+    def reversed(self) -> Self:
+        """Every sequence backwards."""
+        rows = np.repeat(self.last_rows, self.lengths) - self.positions
+        return self.gather(slice(None), rows, self.lengths)
 
     def arrays(self) -> dict[str, np.ndarray]:
         own = {"items": self.items, "times": self.times, "offsets": self.offsets, "keys": self.keys}
@@ -246,7 +233,7 @@ class Queries:
     def __len__(self) -> int:
         return self.history.n_sequences
 
-    def take(self, rows: Rows) -> "Queries":
+    def take(self, rows: Selection) -> "Queries":
         return Queries(self.history.take(rows), pick(self.coming, rows), self.existing)
 
     def bare(self) -> "Queries":
@@ -267,7 +254,7 @@ class HeldOut:
     def __len__(self) -> int:
         return len(self.targets)
 
-    def take(self, rows: Rows) -> "HeldOut":
+    def take(self, rows: Selection) -> "HeldOut":
         return HeldOut(self.queries.take(rows), self.targets[rows])
 
     @cached_property

@@ -12,12 +12,12 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from datamodules.batches import Batch, make_batch
 from datamodules.encoder import OPTIONAL, Encoder, Shape, reverses
 from datamodules.errors import UsageError
-from datamodules.events import Events, spans
-from datamodules.input_options import InputOptions
-from datamodules.packing import PADDING, Layout, Rows, Windows
-from datamodules.splits import finished
+from datamodules.events import Events
+from datamodules.layout import splitter_of
+from datamodules.network_inputs.options import InputOptions
+from datamodules.network_inputs.packing import PADDING, PackedRows, Packing, Windows
 
-STRANGERS = 0.15
+USER_DROPOUT = 0.15
 
 
 class Step(NamedTuple):
@@ -29,15 +29,14 @@ class Step(NamedTuple):
     """Turns this device's summed loss into a value whose mean over devices is the global batch's mean loss."""
     negatives: Tensor
     """The sorted tokens that a sampled softmax compares with. Empty for the exact one."""
-    log_chances: Tensor
+    log_probabilities: Tensor
     """The log of each negative's chance of being drawn."""
 
 
 def reversed_copies(events: Events, options: InputOptions) -> Events:
     """Finished sequences backwards, rows whole. A copy keeps its key, and is made after the split, in its fold."""
-    chosen = np.flatnonzero(finished(events) & (events.lengths >= 2) & reverses(events, options))
-    lengths = events.lengths[chosen]
-    return events.gather(chosen, -spans(1 - events.offsets[chosen + 1], lengths), lengths)
+    chosen = splitter_of(events).finished & (events.lengths >= 2) & reverses(events, options)
+    return events.take(np.flatnonzero(chosen)).reversed()
 
 
 class SequenceDataModule(LightningDataModule):
@@ -59,15 +58,15 @@ class SequenceDataModule(LightningDataModule):
         if not len(windows.lengths):
             raise UsageError("Too little data: no sequence has two events left to train on.")
         self.windows = windows.take(np.argsort(windows.lengths, kind="stable"))
-        self.layout = Layout.of(self.windows.lengths)
+        self.layout = Packing.of(self.windows.lengths)
         n_slots = int(windows.lengths.sum())
         batch_size = options.batch_size or np.clip(n_slots // 128, 256, 4096)
         self.n_steps = int(np.clip(round(n_slots / batch_size), 1, self.layout.n_rows))
 
         weights = np.sqrt(events.counts[self.encoder.classes[: self.shape.n_trained]])
-        self._chances = inclusion_chances(weights, options.negatives)
-        self._draws_up_to = np.cumsum(self._chances)
-        self._plan: tuple[int, Rows, list[np.ndarray]] | None = None
+        self._probabilities = inclusion_probabilities(weights, options.negatives)
+        self._draws_up_to = np.cumsum(self._probabilities)
+        self._plan: tuple[int, PackedRows, list[np.ndarray]] | None = None
 
     @property
     def shape(self) -> Shape:
@@ -87,7 +86,7 @@ class SequenceDataModule(LightningDataModule):
 
     def step(self, epoch: int, index: int, rank: int = 0, world: int = 1) -> Step:
         all_rows, batches = self._plan_for(epoch)
-        rows = Rows(all_rows.events[batches[index]], all_rows.positions[batches[index]])
+        rows = PackedRows(all_rows.events[batches[index]], all_rows.positions[batches[index]])
         random = np.random.default_rng([self.seed, epoch, index, 1])
         targets = self.encoded.tokens[rows.events]
         predicted = (rows.events != PADDING) & (targets < self.shape.n_trained)
@@ -100,13 +99,13 @@ class SequenceDataModule(LightningDataModule):
         # A device without a row of its own still takes a step, on a row with nothing to predict.
         own = slice(rank, None, world) if rank < len(targets) else slice(1)
         predicted = predicted[own] & (rank < len(targets))
-        batch = make_batch(self.encoder, self.encoded, Rows(rows.events[own], rows.positions[own]), predicted)
-        strangers = torch.from_numpy((random.random(len(targets)) < STRANGERS)[own])
+        batch = make_batch(self.encoder, self.encoded, PackedRows(rows.events[own], rows.positions[own]), predicted)
+        dropped = torch.from_numpy((random.random(len(targets)) < USER_DROPOUT)[own])
         for name in OPTIONAL.keys() & batch.features.keys():  # so that the network can also do without them
-            batch.features[name][strangers] = 0
+            batch.features[name][dropped] = 0
         return Step(batch, torch.from_numpy(targets[own][predicted]).long(), weight, *self._negatives(random))
 
-    def _plan_for(self, epoch: int) -> tuple[Rows, list[np.ndarray]]:
+    def _plan_for(self, epoch: int) -> tuple[PackedRows, list[np.ndarray]]:
         """Windows of equal length swap places and rows are shuffled, so every epoch has the same number of steps."""
         if self._plan is None or self._plan[0] != epoch:
             random = np.random.default_rng([self.seed, epoch])
@@ -115,7 +114,7 @@ class SequenceDataModule(LightningDataModule):
             self._plan = epoch, rows, np.array_split(random.permutation(self.layout.n_rows), self.n_steps)
         return self._plan[1:]
 
-    def _masks(self, rows: Rows, random: np.random.Generator) -> np.ndarray:
+    def _masks(self, rows: PackedRows, random: np.random.Generator) -> np.ndarray:
         """Each slot by chance, but at least one of every window and never all."""
         starts = np.flatnonzero(rows.positions == 0)
         lengths = np.diff(starts, append=rows.positions.size)
@@ -129,17 +128,17 @@ class SequenceDataModule(LightningDataModule):
         """A systematic sample by the root of popularity: always as many items, and none twice."""
         points = np.arange(self.options.negatives if self.shape.sampled else 0) + random.random()
         tokens = np.searchsorted(self._draws_up_to[:-1], points[points < self._draws_up_to[-1]])
-        return torch.from_numpy(tokens), torch.from_numpy(np.log(self._chances[tokens])).float()
+        return torch.from_numpy(tokens), torch.from_numpy(np.log(self._probabilities[tokens])).float()
 
 
-def inclusion_chances(weights: np.ndarray, size: int) -> np.ndarray:
+def inclusion_probabilities(weights: np.ndarray, size: int) -> np.ndarray:
     """Chances in proportion to the weights that add up to `size`, with none above 1."""
     certain = np.zeros(len(weights), dtype=bool)
     while not certain.all():
-        chances = np.where(certain, 1, weights * (size - certain.sum()) / weights[~certain].sum())
-        if chances.max() <= 1:
-            return chances
-        certain |= chances >= 1
+        probabilities = np.where(certain, 1, weights * (size - certain.sum()) / weights[~certain].sum())
+        if probabilities.max() <= 1:
+            return probabilities
+        certain |= probabilities >= 1
     return np.ones(len(weights))
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from datamodules.booking import SYNTHETIC_MARKER
-from datamodules.events import offsets_of, spans
+from datamodules.logs.log import SYNTHETIC_MARKER
+from datamodules.utils.arrays import offsets_of, spans
 
 CONTEST_TRIPS = 288_348
 TEST_SHARE = 70_662 / CONTEST_TRIPS
@@ -37,7 +37,7 @@ class Habits(NamedTuple):
     taste: float = 0.4
 
 
-class Trips(NamedTuple):
+class SyntheticTrips(NamedTuple):
     train: pd.DataFrame
     test: pd.DataFrame
     truth: pd.DataFrame
@@ -56,7 +56,7 @@ class _World(NamedTuple):
     """The cities that can follow each city."""
 
 
-def demo_trips() -> Trips:
+def demo_trips() -> SyntheticTrips:
     """So few trips need marked habits, if a network is to learn them."""
     return make_trips(4500, cities=300, test_share=1 / 9, habits=Habits(return_share=0.35, season=3, taste=2))
 
@@ -75,7 +75,7 @@ def make_trips(
     cities: int | None = None,
     test_share: float = TEST_SHARE,
     habits: Habits = Habits(),  # noqa: B008
-) -> Trips:
+) -> SyntheticTrips:
     random = np.random.default_rng(seed)
     world = _make_world(cities or max(60, round(CITIES * (trips / CONTEST_TRIPS) ** 0.9)), random)
     lengths = random.choice(len(LENGTHS), trips, p=LENGTHS / LENGTHS.sum())
@@ -119,7 +119,7 @@ def make_trips(
     order = ["user_id", "checkin", "checkout", "device_class", "affiliate_id", "booker_country", "utrip_id"]
     answers = ["city_id", "hotel_country"]
     parts = frame[~tested], test.loc[tested, order + answers], frame.loc[hidden, ["utrip_id", *answers]]
-    return Trips(*(part.reset_index(drop=True) for part in parts))
+    return SyntheticTrips(*(part.reset_index(drop=True) for part in parts))
 
 
 def _make_world(size: int, random: np.random.Generator) -> _World:

@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from datamodules.errors import UsageError
-    from nextstop.blending import blend
-    from nextstop.fitting import fit
+    from nextstop.commands.blend import blend
+    from nextstop.commands.fit import fit
+    from nextstop.commands.sweep import sweep
     from nextstop.reports.page import report
-    from nextstop.run import Run, load
-    from nextstop.sweeping import sweep
+    from nextstop.runs.run import Run, load
 
 __version__ = "0.3.0"
 __all__ = ["Run", "UsageError", "blend", "fit", "load", "report", "sweep"]
 
 _HOMES = {
-    "Run": "nextstop.run",
+    "Run": "nextstop.runs.run",
     "UsageError": "datamodules.errors",
-    "blend": "nextstop.blending",
-    "fit": "nextstop.fitting",
-    "load": "nextstop.run",
+    "blend": "nextstop.commands.blend",
+    "fit": "nextstop.commands.fit",
+    "load": "nextstop.runs.run",
     "report": "nextstop.reports.page",
-    "sweep": "nextstop.sweeping",
+    "sweep": "nextstop.commands.sweep",
 }
 
 

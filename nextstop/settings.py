@@ -8,12 +8,12 @@ from pydantic import Field, ValidationError
 from datamodules.errors import UsageError, unknown
 from datamodules.options import DataOptions, Options, SplitName
 
-MOST_RECOMMENDATIONS = 10_000
+MAX_RECOMMENDATIONS = 10_000
 
 Parsed = TypeVar("Parsed", bound=Options)
 
 
-class Protocol(Options):
+class ValidationSettings(Options):
     """How a model is validated."""
 
     split: SplitName | None = None
@@ -41,7 +41,7 @@ class Resources(Options):
     """Track in Weights & Biases. Without this, nothing leaves the machine."""
 
 
-class Settings(Protocol, Resources, DataOptions):
+class Settings(ValidationSettings, Resources, DataOptions):
     def part(self, group: type[Parsed]) -> Parsed:
         return group(**{name: getattr(self, name) for name in group.model_fields})
 

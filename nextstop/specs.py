@@ -10,18 +10,19 @@ from pydantic import ValidationError
 
 import zoo
 from datamodules.errors import UsageError, unknown
-from datamodules.text import read_text
+from datamodules.tables.text import read_text
 from zoo.config import KINDS, ModelConfig, parse_config
 
 SPECS = Path(zoo.__file__).parent / "specs"
 CONFIG_MODULES = (
     "zoo.networks.config",
-    "zoo.graph.config",
-    "ranking.config",
-    "ranking.similarity_config",
-    "ranking.ranker_config",
+    "zoo.vectors.config",
+    "ranking.retrievers.config",
+    "ranking.blends.config",
+    "ranking.ranker.config",
 )
-MOST_BYTES, MOST_VALUES, MOST_DEPTH = 2**20, 100_000, 32
+"""Importing one registers the kinds of model that it declares."""
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 100_000, 32
 
 Overrides = Mapping[str, Any] | Sequence[str]
 
@@ -92,10 +93,10 @@ class _Resolver:
 
     def resolve(self, tree: Any, folder: Path, depth: int = 0, top: bool = True) -> Any:
         self.values += 1
-        if depth > MOST_DEPTH:
-            raise UsageError(f"The spec nests or extends more than {MOST_DEPTH} deep. Does it extend itself?")
-        if self.values > MOST_VALUES:
-            raise UsageError(f"The spec has more than {MOST_VALUES:,} values.")
+        if depth > MAX_DEPTH:
+            raise UsageError(f"The spec nests or extends more than {MAX_DEPTH} deep. Does it extend itself?")
+        if self.values > MAX_VALUES:
+            raise UsageError(f"The spec has more than {MAX_VALUES:,} values.")
         if isinstance(tree, list):
             return [self.resolve(value, folder, depth + 1, False) for value in tree]
         if not isinstance(tree, dict):
@@ -120,8 +121,8 @@ def _locate(name: str, folder: Path) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MOST_BYTES:
-        raise UsageError(f"{path} is larger than {MOST_BYTES // 2**20} MiB, the limit for a spec.")
+    if path.stat().st_size > MAX_BYTES:
+        raise UsageError(f"{path} is larger than {MAX_BYTES // 2**20} MiB, the limit for a spec.")
     tree = _yaml(read_text(path), str(path))
     if not isinstance(tree, dict):
         raise UsageError(f"{path} is not a spec. A spec is a YAML mapping, such as `extends: sasrec`.")

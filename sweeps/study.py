@@ -13,6 +13,7 @@ from datamodules.errors import UsageError
 from sweeps.liveness import beating, is_alive, sign
 from sweeps.space import Space
 from sweeps.storage import Storage
+from zoo.budget import Budget
 
 KEPT_PERCENTILE = 25
 
@@ -58,10 +59,10 @@ class Study:
         return all(trial.state != TrialState.RUNNING for trial in self.trials)
 
     def work(
-        self, objective: Objective, space: Space, defaults: Mapping[str, Any], total: int, seed: int, deadline: float
+        self, objective: Objective, space: Space, defaults: Mapping[str, Any], total: int, seed: int, budget: Budget
     ) -> Iterator[FrozenTrial]:
-        """Runs trials and yields each, until the study has `total` finished ones or the deadline has passed."""
-        while time.time() < deadline:
+        """Runs trials and yields each, until the study has `total` finished ones or the time is up."""
+        while not budget.is_spent:
             with self.storage.locked():
                 self._bury_dead()
                 trials = [trial for trial in self.trials if trial.state != TrialState.WAITING]

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from datamodules.events import Events, Schema, offsets_of
+from datamodules.events import Events, Schema
 from datamodules.options import TIME, Column
+from datamodules.utils.arrays import offsets_of
 
 DAY = 5.5e-5
 FIRST_DAY = 0.9837

@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 
 from datamodules.options import Options
-from nextstop.context import Job, Rules
-from nextstop.monitor import Monitor
-from nextstop.processes import Team
-from zoo.metrics import Metric
+from datamodules.validation.metrics import Metric
+from nextstop.engine.context import FitContext
+from nextstop.engine.job import Job
+from nextstop.engine.protocol import RunProtocol
+from nextstop.output.progress import Monitor
+from nextstop.parallel.launch import WorkerPool
 from zoo.store import Store
 
 ROOT = Path(__file__).parent.parent
@@ -44,8 +46,9 @@ def shrunk(options):
 
 
 def context_in(folder, split="last", repeats=False, seed=0, devices=None):
-    rules = Rules(split=split, metric=Metric("ndcg", 10), repeats=repeats, seed=seed)
-    return Job(folder, rules, Monitor(folder / "logs", quiet=True), Store(folder / "stages"), Team(devices)).context()
+    protocol = RunProtocol(split=split, metric=Metric("ndcg", 10), repeats=repeats, seed=seed)
+    job = Job(folder, protocol, Monitor(folder / "logs", quiet=True), Store(folder / "stages"), WorkerPool(devices))
+    return FitContext.of(job)
 
 
 def command(*words, status=0, **options):

@@ -12,6 +12,9 @@ from datamodules.options import Column, Options
 
 KINDS: dict[str, type["ModelConfig"]] = {}
 
+Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
+
 
 class Range(Options):
     """What a sweep may try for one option: `choices`, or the numbers from `low` to `high`."""
@@ -49,7 +52,7 @@ class ModelConfig(Options):
             KINDS[cls.model_fields["kind"].default] = cls
 
     @property
-    def needs_checks(self) -> bool:
+    def needs_validation(self) -> bool:
         """Whether something, like the number of epochs, is left to be chosen on held-out queries."""
         return False
 
@@ -81,12 +84,12 @@ class ModelConfig(Options):
         """Every network in here trains for just so many epochs."""
         return self.map_parts(lambda part: part.with_epochs(epochs))
 
-    def essence(self) -> Self:
+    def without_metadata(self) -> Self:
         """This config without what has no bearing on a fit."""
-        return self.map_parts(ModelConfig.essence).model_copy(update={"description": "", "search": {}})
+        return self.map_parts(ModelConfig.without_metadata).model_copy(update={"description": "", "search": {}})
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(self.essence().model_dump(mode="json")).encode()).hexdigest()[:20]
+        return hashlib.sha256(json.dumps(self.without_metadata().model_dump(mode="json")).encode()).hexdigest()[:20]
 
 
 def parse_config(spec: Any) -> ModelConfig:

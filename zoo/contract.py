@@ -5,15 +5,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
 from safetensors.numpy import load_file
 
-from datamodules.events import Arrays, Events, Fold, HeldOut, Queries, save_arrays
+from datamodules.events import Arrays, Events, Fold, HeldOut, Queries
+from datamodules.utils.arrays import save_arrays
+from datamodules.validation.metrics import Metric
+from datamodules.vocabulary import NO_ITEM
+from zoo.budget import Budget
 from zoo.config import ModelConfig
-from zoo.metrics import Metric
-from zoo.topk import NO_ITEM, Catalogue, Ranking
+from zoo.topk import Catalogue, Ranking
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningDataModule, LightningModule
 
 Config = TypeVar("Config", bound=ModelConfig)
 
@@ -34,15 +41,15 @@ class Context(Protocol):
     def repeats(self) -> bool: ...
 
     @property
-    def checks(self) -> HeldOut | None:
-        """Queries held out of this fit's events, to stop on. A config that `needs_checks` always gets them."""
+    def validation(self) -> HeldOut | None:
+        """Queries held out of this fit's events, to make choices on. A config that `needs_validation` gets them."""
 
     @property
-    def deadline(self) -> float:
-        """The `time.time()` by which this fit should be done; infinite without a time limit."""
+    def budget(self) -> Budget:
+        """The time that this fit may take."""
 
-    def inner_fold(self, events: Events, teaching: bool = False) -> Fold:
-        """The events split once more, in the manner of the run's split. For `teaching`, more is held out."""
+    def ranker_fold(self, events: Events) -> Fold:
+        """The events split once more, in the manner of the run's split, with many queries to learn from."""
 
     def fit(
         self,
@@ -50,14 +57,14 @@ class Context(Protocol):
         config: ModelConfig,
         events: Events,
         *,
-        checks: HeldOut | None = None,
+        validation: HeldOut | None = None,
         seed: int | None = None,
-        share: float = 1.0,
+        budget: Budget | None = None,
         refit: bool = False,
     ) -> "Model":
-        """A child model, fitted or found among the finished stages. It gets `share` of the time that is left.
+        """A child model, fitted or found among the finished stages. The seed and the budget default to this fit's.
 
-        A config that needs checks and is given none is tuned on an inner fold, then refitted on all `events`.
+        A config that needs validation and is given none is tuned on an inner fold, then refitted on all `events`.
         If its time does not last for one epoch, it raises `OutOfTime`. A `refit` never does: what follows counts on it.
         """
 
@@ -67,20 +74,37 @@ class Context(Protocol):
         `compute` also says whether they are whole. Those that the deadline cut short are not kept.
         """
 
-    def trainer(self, **options: Any) -> Any:
-        """A Lightning Trainer on this fit's devices, which keeps the deadline, checkpoints and reports progress."""
+    def train(self, module: "LightningModule", data: "LightningDataModule", **options: Any) -> float:
+        """Trains on this fit's devices, from its checkpoint if there is one. `options` are for Lightning's Trainer.
 
-    @property
-    def checkpoint(self) -> Path | None:
-        """Where an interrupted training goes on from: the `ckpt_path` for `Trainer.fit`."""
+        Returns the share of the planned steps that there was time for.
+        """
 
     def report(self, step: int, values: Mapping[str, float]) -> None:
-        """One point of this fit's curves. The key `score` is the metric on the checks, which a sweep prunes by."""
+        """One point of this fit's curves. The key `score` is the metric on `validation`, which a sweep prunes by."""
 
     def progress(self, done: int, total: int) -> None: ...
 
     def say(self, message: str) -> None:
         """Tells the user something that they should know."""
+
+
+class State(BaseModel):
+    """What a fit found out, beside its arrays. It is saved with the model, and shown as `facts` in a run's metrics.
+
+    A model with more to remember subclasses it, gives every field a default, and names it as its `state_type`.
+    """
+
+    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
+
+    seconds: float = 0.0
+    own_seconds: dict[str, float] = Field(default_factory=dict)
+    """Of the fit's own steps, by name."""
+    completed: float = 1.0
+    """The share of the planned training that there was time for."""
+    fallback: str | None = None
+    """The part that answers in this model's place."""
+    fallback_reason: str | None = None
 
 
 class Model(ABC, Generic[Config]):
@@ -98,6 +122,9 @@ class Model(ABC, Generic[Config]):
     """The score of an item about which the model has nothing to say."""
     reads_unseen: bool = False
     """Whether histories keep the items that this model never saw, with NO_ITEM for those outside the vocabulary."""
+    state_type: ClassVar[type[State]] = State
+    item_vectors: np.ndarray | None = None
+    """A unit row for each item code, or zeros, if the model places items in a space."""
 
     catalogue: Catalogue
     key: str
@@ -107,10 +134,10 @@ class Model(ABC, Generic[Config]):
         self.config = config
         self.parts: dict[str, Model] = {}
         """Fitted models inside this one. They are saved and loaded beside it."""
-        self.facts: dict[str, Any] = {}
-        """What the fit found out, as JSON values: chosen epochs, weights, importances. Saved with the model."""
+        self.state = self.state_type()
 
     def fit(self, events: Events, context: Context) -> None:
+        """Call `context.fit` instead, which also stores the model."""
         self.catalogue = Catalogue.of(events, context.repeats)
         self._fit(events, context)
 
@@ -131,7 +158,7 @@ class Model(ABC, Generic[Config]):
         scores[candidates == NO_ITEM] = -np.inf
         return scores
 
-    def settled(self) -> ModelConfig:
+    def refit_config(self) -> ModelConfig:
         """The config with the choices of this fit written in, for a refit on more events."""
         return self.config
 
@@ -148,25 +175,29 @@ class Model(ABC, Generic[Config]):
         return {}
 
     def save(self, folder: Path) -> None:
+        """Writes what `load` reads. The config, the catalogue, the state and the parts are saved by the store."""
         save_arrays({name: getattr(self, name) for name in self.learned}, folder / "learned.safetensors")
 
     def load(self, folder: Path) -> None:
-        """Called once `catalogue`, `parts` and `facts` are back in place."""
+        """Called once `catalogue`, `parts` and `state` are back in place."""
         arrays = load_file(folder / "learned.safetensors")
         for name in self.learned:
             setattr(self, name, arrays[name])
 
     @abstractmethod
-    def _fit(self, events: Events, context: Context) -> None: ...
+    def _fit(self, events: Events, context: Context) -> None:
+        """Learns from the events. `self.catalogue` is set already."""
 
     @abstractmethod
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
         """Ends in `catalogue.best`, which filters and breaks ties."""
 
     @abstractmethod
-    def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray: ...
+    def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
+        """A score for each candidate of each query's row. Those of the padding are ignored."""
 
     def _chunks(self, queries: Queries, width: int) -> Iterator[tuple[np.ndarray, Queries]]:
+        """The queries that have a known item, some at a time, with their rows."""
         if self.reads_unseen:
             known = queries.history.where(queries.history.items != NO_ITEM)
         else:

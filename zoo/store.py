@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,14 +10,17 @@ from weakref import WeakValueDictionary
 
 from safetensors.numpy import load_file
 
-from datamodules.events import save_arrays
+from datamodules.utils.arrays import save_arrays
+from datamodules.utils.files import drafting
 from zoo.checksums import is_sound, seal, verify
 from zoo.config import parse_config
-from zoo.contract import Model, build
+from zoo.contract import Model, State, build
 from zoo.topk import Catalogue
 
 
 class Store:
+    """The stages of one run or sweep. A stage is a fitted model, or arrays such as a ranker's training rows."""
+
     def __init__(self, folder: Path, earlier: Path | None = None) -> None:
         """`earlier` holds the stages of a run that this one replaces."""
         self.folder, self.earlier = folder, earlier
@@ -48,8 +50,10 @@ class Store:
         self._in_memory.pop(key, None)
         shutil.rmtree(self.folder / key, ignore_errors=True)
 
-    def facts(self, key: str) -> dict[str, Any]:
-        return _record(self.folder / key).get("facts", {})
+    def state_of(self, key: str) -> State | None:
+        """A model's state without loading the model. None for a stage that is no model, or not there."""
+        record = _record(self.folder / key)
+        return State(**record["facts"]) if record else None
 
     @contextmanager
     def writing(self, key: str) -> Iterator[Path]:
@@ -60,16 +64,13 @@ class Store:
 
     @contextmanager
     def _drafting(self, key: str) -> Iterator[Path]:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=self.folder) as scratch:
-            draft = Path(scratch) / key
-            draft.mkdir()
-            yield draft
-            try:
-                draft.rename(self.folder / key)
-            except OSError:
-                if key not in self:  # otherwise another process finished the same stage first
-                    raise
+        try:
+            with drafting(self.folder / key) as draft:
+                draft.mkdir()
+                yield draft
+        except OSError:
+            if key not in self:  # otherwise another process finished the same stage first
+                raise
 
     def save(self, model: Model) -> None:
         self._in_memory[model.key] = model
@@ -78,10 +79,10 @@ class Store:
         for part in model.parts.values():
             self.save(part)
         record = {
-            "config": model.config.essence().model_dump(mode="json"),
+            "config": model.config.without_metadata().model_dump(mode="json"),
             "parts": {name: part.key for name, part in model.parts.items()},
             "repeats": model.catalogue.repeats,
-            "facts": model.facts,
+            "facts": model.state.model_dump(exclude_none=True),
         }
         with self.writing(model.key) as folder:
             catalogue = {"counts": model.catalogue.counts, "offered": model.catalogue.offered}
@@ -98,7 +99,8 @@ class Store:
         verify(folder)
         record = json.loads((folder / "model.json").read_text())
         model = build(parse_config(record["config"]))
-        model.key, model.facts = key, record["facts"]
+        model.key = key
+        model.state = model.state_type(**record["facts"])
         model.parts = {name: self.load(part) for name, part in record["parts"].items()}
         model.catalogue = Catalogue(**load_file(folder / "catalogue.safetensors"), repeats=record["repeats"])
         model.load(folder)

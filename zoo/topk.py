@@ -7,9 +7,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from datamodules.events import Events
-from datamodules.kernels import in_threads, kernel
+from datamodules.utils.search import bound_of_lowest
+from datamodules.utils.threads import in_threads, kernel
+from datamodules.vocabulary import NO_ITEM
 
-NO_ITEM = -1
 NO_KEY = np.iinfo(np.int64).max
 LOWEST_SCORE = np.finfo(np.float32).min
 BLOCK = 64
@@ -117,21 +118,12 @@ def _score_of(key: int) -> np.float32:
 @kernel
 def _keep_lowest(keys: np.ndarray, k: int) -> int:
     """Moves the k lowest keys to the front, and returns a bound between them and the rest."""
-    low, high = NO_KEY, -NO_KEY
-    for place in range(len(keys)):
-        low, high = min(low, keys[place]), max(high, keys[place])
-    while low < high:  # counting vectorises, so bisection beats a heap or a partial sort
-        middle, count = (low & high) + ((low ^ high) >> 1), 0
-        for place in range(len(keys)):
-            count += keys[place] <= middle
-        low, high = (middle + 1, high) if count < k else (low, middle)
-        if count == k:
-            break
+    bound = bound_of_lowest(keys, k)
     size = 0
     for place in range(len(keys)):
         keys[np.uint64(size)] = key = keys[place]
-        size += key <= high
-    return high
+        size += key <= bound
+    return bound
 
 
 @kernel

@@ -17,7 +17,7 @@ from replay.data.nn import TensorFeatureInfo, TensorFeatureSource, TensorSchema
 from replay.nn.sequential import SasRec
 from replay.nn.transform import TargetAwareAdaptiveTrimTransform
 
-LENGTH, WIDTH, BATCH, MOST_EPOCHS = 50, 64, 256, 60
+LENGTH, WIDTH, BATCH, MAX_EPOCHS = 50, 64, 256, 60
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 codes: dict[str, int] = {}
@@ -89,7 +89,7 @@ def top_ten_seconds(bf16: bool) -> float:
 
 
 result = {"training_seconds": 0.0, "ndcg@10": 0.0, "epochs": 0}
-while result["ndcg@10"] < float(sys.argv[2]) and result["epochs"] < MOST_EPOCHS:
+while result["ndcg@10"] < float(sys.argv[2]) and result["epochs"] < MAX_EPOCHS:
     started = time.perf_counter()
     train_epoch()
     trained = time.perf_counter()

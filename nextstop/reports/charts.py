@@ -8,7 +8,7 @@ import pandas as pd
 
 from nextstop.reports.findings import Findings
 
-MOST_BARS, MOST_CURVES = 20, 40
+MAX_BARS, MAX_CURVES = 20, 40
 COLOURS = ["#1f6feb", "#d9730d", "#8b949e", "#2da44e", "#8250df", "#cf222e", "#0e9aa7", "#9a6700"]
 
 
@@ -75,7 +75,7 @@ def _text(name: object) -> str:
 
 
 def _bars(values: Mapping[str, float]) -> dict[str, Any]:
-    largest = sorted(values, key=values.__getitem__)[-MOST_BARS:]
+    largest = sorted(values, key=values.__getitem__)[-MAX_BARS:]
     trace = {"type": "bar", "orientation": "h", "y": list(map(_text, largest)), "x": [values[name] for name in largest]}
     return _figure([trace], yaxis={"type": "category", "dtick": 1, "ticksuffix": " "})
 
@@ -87,7 +87,7 @@ def _columns(table: pd.DataFrame, x: str, y: str) -> dict[str, Any]:
 
 def _curves(points: pd.DataFrame, y: str) -> dict[str, Any]:
     points = points.assign(stage=(points["stage"] + " " + points["name"].str.rpartition(" ")[0]).str.strip())
-    stages = list(points.drop_duplicates(["stage", "step"], keep="last").groupby("stage", sort=False))[:MOST_CURVES]
+    stages = list(points.drop_duplicates(["stage", "step"], keep="last").groupby("stage", sort=False))[:MAX_CURVES]
     traces = [{"name": _text(stage), "x": own["step"].tolist(), "y": own["value"].tolist()} for stage, own in stages]
     return _figure(traces, "step", y, showlegend=len(traces) <= 6)
 

@@ -8,11 +8,12 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from datamodules.formulas import unescaped
-from nextstop.record import SWEEP_RESULTS, read_versioned
-from nextstop.run import Run
-from zoo.metrics import Metric
-from zoo.topk import NO_ITEM, Ranking
+from datamodules.tables.formulas import unescaped
+from datamodules.validation.metrics import Metric
+from datamodules.vocabulary import NO_ITEM
+from nextstop.runs.record import SWEEP_RESULTS, read_versioned
+from nextstop.runs.run import Run
+from zoo.topk import Ranking
 
 N_SAMPLES, SHOWN_ITEMS = 8, 5
 

@@ -8,12 +8,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from datamodules.errors import UsageError
-from datamodules.outputs import check_output, write_text
-from nextstop import __version__, display
+from datamodules.results.output_files import check_output, write_text
+from datamodules.validation.metrics import interval, score_interval
+from nextstop import __version__
+from nextstop.output import text as display
 from nextstop.reports.charts import charts_of
 from nextstop.reports.findings import Findings
-from nextstop.run import Run
-from zoo.metrics import interval, score_interval
+from nextstop.runs.input_files import files_of
+from nextstop.runs.run import Run
 
 SPLITS = {
     "time": "The last tenth of the events was held out, and everything was fitted on what came before. Each "
@@ -30,7 +32,7 @@ def report(runs: Sequence[str | Path | Run], out: str | Path) -> None:
     if Path(out).suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out must end in .html, and {out} does not.")
     folders = [run.path if isinstance(run, Run) else Path(run) for run in runs]
-    check_output(out, folders)
+    check_output(out, files_of(folders))
     all_findings = [Findings.of(folder) for folder in folders]
     sections = [
         {

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.events import Arrays, Events
-from datamodules.kernels import kernel
-from datamodules.vocabulary import positions_in
-from ranking.archive import Archive
+from datamodules.utils.arrays import positions_in
+from datamodules.utils.threads import kernel
+from ranking.features.archive import Archive
 from ranking.features.registry import Batch, feature
-from ranking.occurrences import Occurrences
-from ranking.second_order import mark
+from ranking.retrievers.occurrences import Occurrences
+from ranking.retrievers.second_order import mark
 
 NEWEST = 20
 """Of a history's events."""
@@ -18,7 +18,7 @@ OCCURRENCES = 200
 """Of an item's events, the latest so many stand for all."""
 WINDOW = 40
 DECAY = 0.8
-LEAST_OVERLAP = 3
+MIN_OVERLAP = 3
 """A sequence that ends with so many of the items that a history begins with is taken for the query's own."""
 PAIR_GAPS, QUERY_GAPS = 2, 100
 """Time scales, in median gaps: between the events of a pair, and from a pair to the query."""
@@ -39,7 +39,7 @@ class _Asked(NamedTuple):
     now: np.ndarray
     horizon: np.ndarray
     sequences: np.ndarray
-    """The archive's sequence with each query's id, or UNKNOWN."""
+    """The archive's sequence with each query's id, or ABSENT."""
     by_beginning_alone: bool
 
 
@@ -149,7 +149,7 @@ def _end_of(index: Occurrences, owner: int, horizon: int) -> int:
 @kernel
 def _overlaps(sequence: np.ndarray, history: np.ndarray, overlap: int) -> bool:
     """Whether the history begins with the sequence's end, as when a client sends only the latest items."""
-    return LEAST_OVERLAP <= overlap <= len(sequence) and _begins(history, sequence[len(sequence) - overlap :])
+    return MIN_OVERLAP <= overlap <= len(sequence) and _begins(history, sequence[len(sequence) - overlap :])
 
 
 @kernel

@@ -3,10 +3,10 @@
 import numpy as np
 
 from datamodules.events import Arrays
-from datamodules.kernels import kernel
 from datamodules.options import TIME
+from datamodules.utils.threads import kernel
 from ranking.features.registry import Batch, feature
-from ranking.second_order import mark
+from ranking.retrievers.second_order import mark
 
 DECAY = 0.8
 
@@ -26,12 +26,12 @@ def repeats(batch: Batch) -> Arrays:
 def taste(batch: Batch) -> Arrays:
     """The candidate's count against those of the history's items."""
     history = batch.history
-    own, starts = np.log1p(batch.history_counts, dtype=np.float32), history.offsets[:-1]
+    own, starts = np.log1p(batch.history_counts, dtype=np.float32), history.first_rows
     summaries = {
         "mean": np.add.reduceat(own, starts) / history.lengths.astype(np.float32),
         "max": np.maximum.reduceat(own, starts),
         "min": np.minimum.reduceat(own, starts),
-        "last": own[history.offsets[1:] - 1],
+        "last": own[history.last_rows],
     }
     candidate = np.log1p(batch.counts, dtype=np.float32)
     columns = {f"over_{name}": candidate - values[:, None] for name, values in summaries.items()}
@@ -48,13 +48,13 @@ def timing(batch: Batch) -> Arrays:
         "item_age": -timeline.nth(batch.items, np.minimum(seen - 1, 0), batch.now),
     }
     if batch.timed:
-        previous = history.times[np.maximum(history.offsets[1:] - 2, history.offsets[:-1])]
+        previous = history.times[np.maximum(history.offsets[1:] - 2, history.first_rows)]
         # No later than now, or every item would seem older as the run ages.
         last_times = batch.last_times if batch.archive.as_in_0_2 else np.minimum(batch.last_times, batch.now)
         columns |= {
             "pause": (batch.queries.coming.get(TIME, batch.now) - batch.last_times).clip(min=0),
             "previous_pause": np.where(history.lengths > 1, batch.last_times - previous, np.nan),
-            "span": batch.last_times - history.times[history.offsets[:-1]],
+            "span": batch.last_times - history.times[history.first_rows],
             "debut": np.abs(timeline.nth(batch.items, np.minimum(seen - 1, 0), last_times)),
         }
     return columns

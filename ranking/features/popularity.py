@@ -1,12 +1,11 @@
-"""How often a candidate is chosen: overall, lately, and in the query's phase."""
+"""How often a candidate is chosen: overall, lately and, in a contest, after the query."""
 
 import numpy as np
 
 from datamodules.events import Arrays
 from datamodules.options import TIME
-from ranking.archive import Archive, Timeline
+from ranking.features.archive import Archive, Timeline
 from ranking.features.registry import Batch, feature
-from zoo.vectors import ages
 
 WINDOWS = (1024, 256, 64, 16, 4)
 """A window is the log's span divided by one of these."""
@@ -43,26 +42,24 @@ def recent_popularity(batch: Batch) -> Arrays:
     return columns
 
 
-@feature(times=True)
-def phase_popularity(batch: Batch) -> Arrays:
-    """Counts in the query's phase or time bucket, and in the one before, up to the horizon."""
-    phases = batch.archive.phases
-    keys = batch.items * np.int64(len(phases.starts)) + batch.phases[:, None]
-    own = phases.timeline.before(keys, batch.horizon)
-    previous = np.where(batch.phases[:, None] > 0, phases.timeline.before(keys - 1, batch.horizon), np.nan)
-    start, stop = phases.starts[batch.phases], phases.stops[batch.phases]
-    return {
-        "count": own,
-        "previous": previous,
-        "rise": own - previous,
-        "elapsed": (batch.now - start) / (stop - start + 1),
-    }
+@feature(times=True, contest=True)
+def later_popularity(batch: Batch) -> Arrays:
+    """The candidate's events in windows that begin at the query, and how soon it and the sequence go on."""
+    archive, timeline = batch.archive, batch.archive.timeline
+    seen = timeline.before(batch.items, batch.now)
+    columns = {"item_wait": timeline.nth(batch.items, seen, batch.now)}
+    for part in WINDOWS:
+        columns[f"next_{part}th"] = timeline.before(batch.items, batch.now + archive.period.span // part) - seen
+    if (later := batch.sides.get("later_")) is not None:
+        waits = np.append(later.times, 0)[later.last_rows] - batch.now
+        columns |= {"wait": np.where(later.lengths > 0, waits, np.nan), "length": later.lengths}
+    return columns
 
 
 def _followed(archive: Archive) -> Timeline:
     """By item, the times at which another event followed one of its own in a sequence."""
     events = archive.events
-    rows = np.flatnonzero(ages(events))
+    rows = np.flatnonzero(events.ages)
     return Timeline.of(events.items[rows], events.times[rows + 1], events.n_items)
 
 
@@ -75,7 +72,7 @@ def _first_in_sequence(archive: Archive) -> Timeline:
 
 def _item_statistics(archive: Archive) -> Arrays:
     events = archive.events
-    counts, following = events.counts.clip(min=1), ages(events)
+    counts, following = events.counts.clip(min=1), events.ages
     lengths = np.repeat(events.lengths, events.lengths)
     per_event = {"ending": following == 0, "lateness": 1 - following / lengths, "company": np.log(lengths)}
     columns = {name: np.bincount(events.items, values, events.n_items) / counts for name, values in per_event.items()}

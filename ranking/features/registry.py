@@ -1,21 +1,20 @@
 """Features by name, and the batch of candidates that they are computed for."""
 
 import importlib
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from datamodules.errors import UsageError, unknown
 from datamodules.events import Arrays, Events, Queries
-from datamodules.kdd_split import NO_PHASE
-from ranking.archive import END_OF_TIME, Archive
-from ranking.candidates import Candidates
+from ranking.features.archive import END_OF_TIME, Archive
+from ranking.ranker.candidates import Candidates
 from zoo.contract import Model
-
-BUILT_IN = ("similarity", "co_occurrence", "popularity", "history", "side_columns", "contest")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +49,7 @@ class Batch:
 
     @cached_property
     def last_times(self) -> np.ndarray:
-        return self.history.times[self.history.offsets[1:] - 1]
+        return self.history.times[self.history.last_rows]
 
     @cached_property
     def now(self) -> np.ndarray:
@@ -76,24 +75,17 @@ class Batch:
         moments = self.counted_until[self.history.owners]
         return self.archive.counts_before(self.history.items[:, None], moments)[:, 0]
 
-    @cached_property
-    def phases(self) -> np.ndarray:
-        """Each query's phase in a contest's log, or else the last phase or time bucket to begin before it."""
-        starts, named = self.archive.phases.starts, self.archive.contest_phases(self.queries)
-        begun = np.where(starts < self.now[:, None], np.arange(len(starts)), 0).max(axis=1)
-        return np.where(named == NO_PHASE, begun, named)
-
 
 Function = Callable[[Batch], Arrays]
 
 
-class Feature(NamedTuple):
+class RegisteredFeature(NamedTuple):
     function: Function
     times: bool
     contest: bool
 
 
-FEATURES: dict[str, Feature] = {}
+FEATURES: dict[str, RegisteredFeature] = {}
 
 
 def feature(*, times: bool = False, contest: bool = False) -> Callable[[Function], Function]:
@@ -105,15 +97,16 @@ def feature(*, times: bool = False, contest: bool = False) -> Callable[[Function
     """
 
     def register(function: Function) -> Function:
-        FEATURES[function.__name__] = Feature(function, times, contest)
+        FEATURES[function.__name__] = RegisteredFeature(function, times, contest)
         return function
 
     return register
 
 
-def find(names: Iterable[str], contest: bool) -> dict[str, Feature]:
-    for module in BUILT_IN:
-        importlib.import_module(f"{__package__}.{module}")
+def find(names: Iterable[str], contest: bool) -> dict[str, RegisteredFeature]:
+    """The features of these names. Every module of this folder registers its own."""
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        importlib.import_module(f"{__package__}.{module.name}")
     for name in names:
         if name not in FEATURES:
             raise UsageError(f"{unknown('feature', name, FEATURES)} A feature of your own needs --plugin FILE.py.")
@@ -122,7 +115,7 @@ def find(names: Iterable[str], contest: bool) -> dict[str, Feature]:
     return {name: FEATURES[name] for name in names}
 
 
-def compute(features: Mapping[str, Feature], batch: Batch) -> dict[str, np.ndarray]:
+def compute(features: Mapping[str, RegisteredFeature], batch: Batch) -> dict[str, np.ndarray]:
     """The columns, named `feature.column`, each of a shape that broadcasts to the candidates'."""
     columns = {}
     for name, (function, times, _) in features.items():

@@ -4,9 +4,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from datamodules.events import Arrays, offsets_of
-from datamodules.vocabulary import positions_in
-from ranking.archive import Archive, Timeline
+from datamodules.events import Arrays
+from datamodules.utils.arrays import offsets_of, positions_in
+from ranking.features.archive import Archive, Timeline
 from ranking.features.registry import Batch, feature
 
 
@@ -59,7 +59,7 @@ def side_columns(batch: Batch) -> Arrays:
     history, columns = batch.history, {}
     for name, profile in batch.archive.derive(_profiles).items():
         if name in history.columns:
-            columns[f"{name}_last"] = profile.compare(batch, history.columns[name][history.offsets[1:] - 1])
+            columns[f"{name}_last"] = profile.compare(batch, history.columns[name][history.last_rows])
         if name in batch.queries.coming:
             columns[f"{name}_coming"] = profile.compare(batch, batch.queries.coming[name])
     return columns

@@ -3,11 +3,11 @@
 import numpy as np
 
 from datamodules.events import Arrays, Events
-from datamodules.kernels import kernel
+from datamodules.utils.threads import kernel
 from ranking.features.registry import Batch, feature
-from ranking.item_cf import ItemCF
+from ranking.retrievers.item_cf import ItemCF
 from zoo.contract import Model
-from zoo.vectors import ages, dot
+from zoo.vectors.model import dot
 
 NEWEST = 15
 DECAY = 0.7
@@ -17,23 +17,23 @@ SUMMARIES = ("last", "previous", "max", "mean", "deviation", "recent", "missing"
 @feature()
 def sources(batch: Batch) -> Arrays:
     columns = {"place": batch.candidates.places}
-    for name, opinion in batch.candidates.opinions.items():
-        columns |= {f"{name}_{field}": values for field, values in opinion._asdict().items()}
+    for name, source in batch.candidates.by_source.items():
+        columns |= {f"{name}_{field}": values for field, values in source._asdict().items()}
     return columns
 
 
 @feature()
 def products(batch: Batch) -> Arrays:
     """The networks' mean log-probability: alone, against popularity, and with each other source. Trees cannot add."""
-    opinions = batch.candidates.opinions
-    networks = [name for name in opinions if batch.sources[name].probabilistic]
+    by_source = batch.candidates.by_source
+    networks = [name for name in by_source if batch.sources[name].probabilistic]
     if not networks:
         return {}
-    joint = np.mean([np.log(np.nan_to_num(opinions[name].scores) + 1e-7) for name in networks], axis=0)
+    joint = np.mean([np.log(np.nan_to_num(by_source[name].scores) + 1e-7) for name in networks], axis=0)
     counts = np.log1p(batch.counts, dtype=np.float32)
     return {"networks": joint, "lift": joint - counts, "half_lift": joint - counts / 2} | {
-        f"with_{name}": joint + np.log(np.nan_to_num(opinion.relative) + 0.02) / 2
-        for name, opinion in opinions.items()
+        f"with_{name}": joint + np.log(np.nan_to_num(source.relative) + 0.02) / 2
+        for name, source in by_source.items()
         if name not in networks
     }
 
@@ -46,7 +46,7 @@ def second_order(batch: Batch) -> Arrays:
         if isinstance(model, ItemCF):
             for side, events in batch.sides.items():
                 newest = events.newest(NEWEST)
-                measures = model.links.measures(newest, DECAY ** ages(newest), batch.items)
+                measures = model.links.measures(newest, DECAY**newest.ages, batch.items)
                 columns |= {f"{side}{name}_{measure}": values for measure, values in measures.items()}
     return columns
 
@@ -54,8 +54,8 @@ def second_order(batch: Batch) -> Arrays:
 @feature()
 def embeddings(batch: Batch) -> Arrays:
     """Cosines in the space of each source that has `item_vectors`."""
-    models = _distinct(batch).items()
-    return _in_spaces(batch, {name: model.item_vectors for name, model in models if hasattr(model, "item_vectors")})
+    spaces = {name: model.item_vectors for name, model in _distinct(batch).items() if model.item_vectors is not None}
+    return _in_spaces(batch, spaces)
 
 
 @feature()

@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from datamodules.audit import audit
 from datamodules.errors import UsageError
-from datamodules.gaps import time_scale
-from datamodules.histories import queries_from_lists
-from datamodules.log import MAX_SEQUENCE_LENGTH
+from datamodules.logs.from_lists import queries_from_lists
+from datamodules.logs.log import MAX_SEQUENCE_LENGTH
 from datamodules.options import TIME, USER, Column, DataOptions
 from datamodules.reading import read_log
-from datamodules.vocabulary import UNKNOWN, keys_of
+from datamodules.utils.hashing import keys_of
+from datamodules.vocabulary import NO_ITEM
+from nextstop.commands.inspect import audit
 
 COLUMNS = {
     TIME: Column(kind="time", known=True),
@@ -89,7 +89,7 @@ def test_a_gap_takes_its_unit_from_the_columns_name_or_a_flag():
 @pytest.mark.parametrize("first", [0, 1_700_000_000])
 def test_a_given_time_scale_is_in_the_unit_that_the_times_are_written_in(first):
     events = read_log(table((1, "a", first), (1, "b", first + 30))).events
-    assert time_scale(events, 30, 1) == time_scale(events, None, 1)
+    assert events.time_scale(30, 1) == events.time_scale(None, 1)
 
 
 def test_a_session_column_beats_a_user_column():
@@ -145,7 +145,7 @@ def test_a_run_reads_later_files_with_its_own_names_or_the_usual_ones(tmp_path):
     for later in (own, table((9, "b", 1), (9, "new", 2), (9, "a", 3)), tmp_path / "lines"):
         log = read_log(later, fitted.options, vocabulary=fitted.vocabulary, remembered=DataOptions.model_fields)
         assert log.events.items.tolist() == fitted.vocabulary.encode(["b", "new", "a"]).tolist()
-        assert (log.events.items[1], log.events.n_items) == (UNKNOWN, 2)
+        assert (log.events.items[1], log.events.n_items) == (NO_ITEM, 2)
     with pytest.raises(UsageError, match="no column 'who'"):
         read_log(table((9, "b", 1)), options)
 

@@ -8,13 +8,15 @@ import pytest
 import torch
 
 from datamodules.batches import make_batch
-from datamodules.input_options import InputOptions
-from datamodules.packing import PADDING, Layout, Windows
+from datamodules.layout import splitter_of
+from datamodules.network_inputs.options import InputOptions
+from datamodules.network_inputs.packing import PADDING, Packing, Windows
+from datamodules.network_inputs.recipes import recipes
+from datamodules.network_inputs.trip_features import TripView
+from datamodules.network_inputs.trip_statistics import COUNTING_FOLDS, TripStatistics
 from datamodules.reading import read_log
 from datamodules.sequences import SequenceDataModule, reversed_copies
-from datamodules.splits import finished, split
-from datamodules.trip_features import COUNTING_FOLDS, RECIPES, Trips, TripStatistics
-from datamodules.vocabulary import scramble
+from datamodules.utils.hashing import hash64
 from tests.support import clicks
 
 TRIPS = read_log(None).events
@@ -32,7 +34,7 @@ def with_city(events, rows, like):
 def test_packing_places_every_event_once_with_little_padding(seed):
     offsets = np.cumsum([0, *np.random.default_rng(seed).geometric(0.1, 2000)])
     windows = Windows.tiling(offsets[:-1], offsets[1:], 30)
-    rows = Layout.of(windows.lengths).fill(windows)
+    rows = Packing.of(windows.lengths).fill(windows)
     assert sorted(rows.events[rows.events != PADDING]) == list(range(offsets[-1]))
     assert (rows.events == PADDING).mean() < 0.02
     assert (rows.positions[np.isin(rows.events, offsets)] == 0).all()
@@ -50,9 +52,9 @@ def test_devices_share_one_global_batch(objective):
 
 def test_reversal_is_for_trips_and_stays_in_its_fold():
     assert not len(reversed_copies(read_log(clicks(9)).events, OPTIONS))
-    for fold in split(TRIPS, "folds"):
+    for fold in splitter_of(TRIPS).folds("folds"):
         copies, visible = reversed_copies(fold.visible, OPTIONS), fold.visible
-        assert set(copies.keys) == set(visible.keys[finished(visible) & (visible.lengths > 1)])
+        assert set(copies.keys) == set(visible.keys[splitter_of(visible).finished & (visible.lengths > 1)])
         assert not set(copies.keys) & set(fold.held_out.queries.history.keys)
     copy, original = copies.take(slice(1)), visible.take(np.flatnonzero(visible.keys == copies.keys[0]))
     for name in ("items", "times", "columns.checkout"):
@@ -60,17 +62,17 @@ def test_reversal_is_for_trips_and_stays_in_its_fold():
 
 
 def test_every_trip_feature_is_on_for_booking_and_none_that_needs_more_than_items_elsewhere():
-    assert {feature.name for feature in SequenceDataModule(TRIPS, OPTIONS).shape.features} >= set(RECIPES)
+    assert {feature.name for feature in SequenceDataModule(TRIPS, OPTIONS).shape.features} >= set(recipes())
     plain = SequenceDataModule(read_log(clicks(9)).events, OPTIONS)
     assert [feature.name for feature in plain.shape.features] == ["position", "first_item"]
     assert not plain.encoder.needs()
 
 
 def test_a_poisoned_held_out_city_changes_no_feature_or_count():
-    held = np.isin(TRIPS.keys, split(TRIPS, "folds")[0].held_out.queries.history.keys)
+    held = np.isin(TRIPS.keys, splitter_of(TRIPS).folds("folds")[0].held_out.queries.history.keys)
     made = []
     for events in (TRIPS, with_city(TRIPS, TRIPS.offsets[1:][held] - 1, like=0)):
-        fold = split(events, "folds")[0]
+        fold = splitter_of(events).folds("folds")[0]
         data = SequenceDataModule(fold.visible, OPTIONS)
         made.append([data.encoder.arrays, data.encoded, data.encoder.encode(fold.held_out.queries)[0]])
     np.testing.assert_equal(*made)
@@ -86,7 +88,7 @@ def test_a_hidden_stops_city_changes_no_input(objective, stop):
     row = start + stop + causal
     elsewhere = np.flatnonzero(TRIPS.columns["hotel_country"] != TRIPS.columns["hotel_country"][row])[0]
     window = Windows(np.array([start + causal]), np.array([stop + 1 if causal else TRIPS.lengths[trip]]))
-    rows, batches = Layout.of(window.lengths).fill(window), []
+    rows, batches = Packing.of(window.lengths).fill(window), []
     for events in (TRIPS, with_city(TRIPS, row, elsewhere)):
         data = SequenceDataModule(events, options)
         batch = make_batch(data.encoder, data.encoded, rows, rows.events == row)
@@ -96,7 +98,7 @@ def test_a_hidden_stops_city_changes_no_input(objective, stop):
 
 
 def test_the_features_equal_their_plain_definitions():
-    trips, events = Trips(TRIPS, OPTIONS), TRIPS
+    trips, events = TripView(TRIPS, OPTIONS), TRIPS
     frame = pd.DataFrame({"trip": events.owners, "city": events.items, "country": trips.region})
     frame["in"], frame["out"] = pd.to_datetime(events.times), pd.to_datetime(events.columns["checkout"])
     frame["user"], by_trip = events.traits["user"][events.owners], frame.groupby("trip")
@@ -111,11 +113,11 @@ def test_the_features_equal_their_plain_definitions():
         "first_item": by_trip["city"].transform("first").where(by_trip.cumcount() > 0, -1),
     }
     for name, values in expected.items():
-        np.testing.assert_array_equal(RECIPES[name].compute(trips), values.to_numpy(int), name)
+        np.testing.assert_array_equal(recipes()[name].compute(trips), values.to_numpy(int), name)
 
-    statistics = TripStatistics.of(trips, list(RECIPES))
-    found = {name: statistics.look_up(trips, name, True) for name, recipe in RECIPES.items() if not recipe.compute}
-    frame["fold"], frame["month"] = scramble(events.keys)[events.owners] % COUNTING_FOLDS, expected["month"]
+    statistics = TripStatistics.of(trips, list(recipes()))
+    found = {name: statistics.look_up(trips, name, True) for name, recipe in recipes().items() if not recipe.compute}
+    frame["fold"], frame["month"] = hash64(events.keys)[events.owners] % COUNTING_FOLDS, expected["month"]
     frame["start"], frame["end"] = by_trip["in"].transform("min"), by_trip["in"].transform("max")
     for row in [*np.flatnonzero(found["past_trips"])[::50], *range(0, len(frame), 2000)]:
         own = frame.iloc[row]

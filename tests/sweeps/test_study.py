@@ -1,18 +1,17 @@
-import math
-
 import pytest
 from optuna.distributions import FloatDistribution
 
 from datamodules.errors import UsageError
 from sweeps.storage import Storage
 from sweeps.study import Study, TrialFailed
+from zoo.budget import Budget
 
 SPACE = {"x": FloatDistribution(0, 1)}
 
 
 def work(folder, objective, total, identity="same"):
     study = Study(Storage(folder, None), "study", {"data set": identity})
-    list(study.work(objective, SPACE, {"x": 0.5}, total, 0, math.inf))
+    list(study.work(objective, SPACE, {"x": 0.5}, total, 0, Budget()))
     return study
 
 

@@ -9,15 +9,15 @@ import pytest
 from datamodules.events import Events, Queries
 from datamodules.options import Column
 from datamodules.reading import read_log
-from datamodules.splits import split_last
+from datamodules.validation.metrics import ranks_of
+from datamodules.validation.splits import split_last
+from datamodules.vocabulary import NO_ITEM
 from nextstop.specs import built_in, dump_spec, load_spec, with_overrides
-from ranking.similarity_config import ContentConfig
+from ranking.retrievers.config import ContentConfig
 from sweeps.space import extremes, space_of
 from tests.support import clicks, context_in, shrunk
-from zoo.metrics import ranks_of
 from zoo.networks.config import NetworkConfig
 from zoo.store import Store
-from zoo.topk import NO_ITEM
 
 EVENTS = read_log(clicks()).events
 FOLD = split_last(EVENTS)
@@ -125,7 +125,7 @@ def test_probabilities_add_up_to_one_at_most(fitted):
 
 
 def test_the_settled_config_leaves_nothing_to_choose(fitted):
-    assert not fitted[0].settled().needs_checks
+    assert not fitted[0].refit_config().needs_validation
 
 
 @pytest.mark.parametrize("name", built_in())

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from datamodules.events import Events
-from zoo.topk import NO_ITEM, Catalogue
+from datamodules.vocabulary import NO_ITEM
+from zoo.topk import Catalogue
 
 
 @pytest.mark.parametrize("seed", range(20))

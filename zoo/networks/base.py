@@ -51,9 +51,9 @@ class Network(LightningModule, ABC, Generic[Config]):
 
     def training_step(self, step: Step) -> Tensor:
         sessions = self(step.batch)
-        loss, chances = self.head.loss(sessions, step)
+        loss, target_probabilities = self.head.loss(sessions, step)
         if self.repeat_head:
-            loss = loss + self.repeat_head.loss(sessions[:, : self.session_width], step, chances)
+            loss = loss + self.repeat_head.loss(sessions[:, : self.session_width], step, target_probabilities)
         return loss * step.weight
 
     def probabilities(self, sessions: Tensor, batch: Batch, table: Tensor, barred: Cells | None) -> Tensor:

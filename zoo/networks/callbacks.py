@@ -9,12 +9,12 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from zoo.metrics import Metric
+from datamodules.validation.metrics import Metric
 
-STEADY, FEWEST_FOR_METRIC = Metric("ndcg", 50), 5000
+STEADY, MIN_FOR_METRIC = Metric("ndcg", 50), 5000
 UPDATES_PER_EPOCH = 32
 SMALLEST_GAIN = 0.004
-FEWEST_STEPS_OF_PATIENCE = 150
+MIN_STEPS_OF_PATIENCE = 150
 
 
 def _state(module: LightningModule) -> list[Tensor]:
@@ -65,7 +65,7 @@ class Averaging(Callback):
         self.mean, self.updates = state["mean"], state["updates"]
 
 
-class Checks(Callback):
+class EarlyStopping(Callback):
     """Scores held-out queries after each epoch. With a patience, it stops training and remembers the best epoch."""
 
     def __init__(
@@ -92,7 +92,7 @@ class Checks(Callback):
                     buffer.copy_(trainer.strategy.broadcast(buffer.cpu()))
             ranks = self.ranks(trainer)
             # On few queries a short list's hits are mostly noise, whose peak would stop training far too soon.
-            guide = self.metric if len(ranks) >= FEWEST_FOR_METRIC else STEADY
+            guide = self.metric if len(ranks) >= MIN_FOR_METRIC else STEADY
             self.scores.append(float(guide.gains(ranks).mean()))
             if self.patience and self.best_epoch == len(self.scores):
                 self.best = [tensor.clone() for tensor in _state(module)]
@@ -107,7 +107,7 @@ class Checks(Callback):
         if not self.patience:
             return False
         done = len(self.scores)
-        wait = max(self.patience, done // 5, min(10, int(FEWEST_STEPS_OF_PATIENCE // trainer.num_training_batches)))
+        wait = max(self.patience, done // 5, min(10, int(MIN_STEPS_OF_PATIENCE // trainer.num_training_batches)))
         return done - self.best_epoch >= wait
 
     def state_dict(self) -> dict[str, Any]:

@@ -4,12 +4,12 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from datamodules.input_options import InputOptions
+from datamodules.network_inputs.options import InputOptions
 from datamodules.options import TIME, Column, Options
 from zoo.config import ModelConfig
 
 
-class Training(Options):
+class TrainingConfig(Options):
     epochs: int | None = Field(None, ge=1)
     """Null: stop early on an inner fold, then refit for as many epochs as did best."""
     max_epochs: int = Field(200, ge=1)
@@ -43,10 +43,10 @@ class NetworkConfig(ModelConfig, InputOptions):
     """Where repeats are allowed, a further head may point back at so many of the latest items."""
     content_scale: float | None = Field(None, gt=0)
     """Start item vectors from their content times this. Null: add a learned projection of the content instead."""
-    train: Training = Field(default_factory=Training)
+    train: TrainingConfig = Field(default_factory=TrainingConfig)
 
     @property
-    def needs_checks(self) -> bool:
+    def needs_validation(self) -> bool:
         return self.train.epochs is None
 
     def columns(self) -> dict[str, Column]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from datamodules.encoder import Feature, Shape
+from datamodules.encoder import InputFeature, Shape
 
 INITIAL_DEVIATION = 0.02
 
@@ -58,7 +58,7 @@ class ItemVectors(nn.Module):
 class FeatureVectors(nn.Module):
     """Embeds side features. With a `width` all get that size; otherwise a table is as wide as its rows' root."""
 
-    def __init__(self, features: list[Feature], items: ItemVectors, width: int | None = None) -> None:
+    def __init__(self, features: list[InputFeature], items: ItemVectors, width: int | None = None) -> None:
         super().__init__()
         self.features = features
         self.embed_items = items.forward  # shared, so not a child of this module

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from datamodules.batches import Batch
 from datamodules.encoder import Shape
 from datamodules.sequences import Step
+from zoo.networks.cpu_layers import linear
 from zoo.networks.embeddings import ItemVectors, RowTable
-from zoo.networks.layers import linear
 from zoo.networks.losses import LEFT_OUT, Observer, softmax_loss, top_columns
 
 LOOKAHEAD = 3
@@ -37,10 +37,10 @@ class SoftmaxHead(nn.Module):
         columns = barred[:, 0]
         if not self.shape.repeats:
             barred = torch.cat([barred, self._seen(step, columns)], dim=1)
-        loss, chances = softmax_loss(
+        loss, target_probabilities = softmax_loss(
             sessions, self.vectors(tokens), self._biases(step), joint, columns, barred, observe
         )
-        return loss + (joint - logits @ shares).sum(), chances * (logits[:, 0] - joint).detach().exp()
+        return loss + (joint - logits @ shares).sum(), target_probabilities * (logits[:, 0] - joint).detach().exp()
 
     def _answers(self, step: Step) -> tuple[Tensor, Tensor]:
         """Each target and those after it in its window, and their shares of the loss. The target fills a short row."""
@@ -57,7 +57,7 @@ class SoftmaxHead(nn.Module):
         if not self.shape.sampled:
             return self.biases.weight[: self.shape.n_trained, 0] if self.biases else None
         # logQ: a negative stands for 1 / chance items. The spare column stands for none.
-        corrections = nn.functional.pad(-step.log_chances, (0, 1), value=LEFT_OUT)
+        corrections = nn.functional.pad(-step.log_probabilities, (0, 1), value=LEFT_OUT)
         return corrections + self.biases(self.tokens(step))[:, 0] if self.biases else corrections
 
     def tokens(self, step: Step) -> Tensor | slice:
@@ -162,9 +162,9 @@ class RepeatHead(nn.Module):
         slots, exists = batch.lags(self.lags)
         return batch.tokens.flatten()[slots].masked_fill(~exists, self.shape.blank)
 
-    def loss(self, sessions: Tensor, step: Step, chances: Tensor) -> Tensor:
+    def loss(self, sessions: Tensor, step: Step, target_probabilities: Tensor) -> Tensor:
         recent = self.recent(step.batch)
-        given = torch.cat([chances[:, None], recent == step.targets[:, None]], dim=1)
+        given = torch.cat([target_probabilities[:, None], recent == step.targets[:, None]], dim=1)
         return -(self._shares(sessions, recent) * given).sum(dim=1).clamp_min(1e-12).log().sum()
 
     def mix(self, probabilities: Tensor, sessions: Tensor, recent: Tensor) -> Tensor:

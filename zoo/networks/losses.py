@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.networks.layers import compute_type, linear
+from zoo.networks.cpu_layers import compute_type, linear
 
 CELLS_ON_CPU, CELLS_ON_GPU = 2**22, 2**27
-FEWEST_ROWS = 128
+MIN_ROWS = 128
 LEFT_OUT = -1e4
 """A logit that takes no share of a softmax."""
 
@@ -50,8 +50,8 @@ class _SoftmaxLoss(torch.autograd.Function):
         device, dtype = sessions.device.type, compute_type(vectors)
         session_grads, vector_grads = torch.empty_like(sessions), torch.zeros_like(vectors)
         bias_grads = None if biases is None else torch.zeros_like(biases)
-        chances = vectors.new_empty(len(sessions))
-        size = max(FEWEST_ROWS, (CELLS_ON_CPU if device == "cpu" else CELLS_ON_GPU) // len(vectors))
+        target_probabilities = vectors.new_empty(len(sessions))
+        size = max(MIN_ROWS, (CELLS_ON_CPU if device == "cpu" else CELLS_ON_GPU) // len(vectors))
         with torch.autocast(device, enabled=False):
             sessions, vectors, target_logits = sessions.to(dtype), vectors.to(dtype), target_logits.to(dtype)
             biases = None if biases is None else biases.to(dtype)
@@ -63,7 +63,7 @@ class _SoftmaxLoss(torch.autograd.Function):
                 logits[own[0][:, None], barred[rows]] = LEFT_OUT
                 logits[own] = target_logits[rows]
                 probabilities = torch.softmax(logits, dim=1, out=logits)
-                chances[rows] = probabilities[own]
+                target_probabilities[rows] = probabilities[own]
                 if observe:
                     observe(probabilities)
                 probabilities[own] = 0
@@ -71,9 +71,9 @@ class _SoftmaxLoss(torch.autograd.Function):
                 vector_grads += _by_item(probabilities, sessions[rows])
                 if bias_grads is not None:
                     bias_grads += probabilities.sum(dim=0)
-        ctx.save_for_backward(session_grads, vector_grads, bias_grads, chances - 1)
-        ctx.mark_non_differentiable(chances)
-        return -chances.clamp_min(1e-37).log().sum(), chances
+        ctx.save_for_backward(session_grads, vector_grads, bias_grads, target_probabilities - 1)
+        ctx.mark_non_differentiable(target_probabilities)
+        return -target_probabilities.clamp_min(1e-37).log().sum(), target_probabilities
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

@@ -7,8 +7,8 @@ from datamodules.batches import Batch
 from datamodules.encoder import Shape
 from zoo.networks.base import Network
 from zoo.networks.config import MlpConfig
+from zoo.networks.cpu_layers import BatchNorm, Dropout
 from zoo.networks.embeddings import FeatureVectors
-from zoo.networks.layers import BatchNorm, Dropout
 
 
 def block(inputs: int, outputs: int) -> nn.Module:

@@ -2,21 +2,25 @@
 
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
+from pydantic import Field
 from pytorch_lightning import Trainer
 from safetensors.numpy import load_file
 from torch import Tensor
 
 from datamodules.encoder import OPTIONAL, Encoder, Shape
-from datamodules.events import Events, HeldOut, Queries, save_arrays
+from datamodules.events import Events, HeldOut, Queries
 from datamodules.sequences import SequenceDataModule
-from datamodules.splits import sample
-from zoo.contract import Context, Model, class_at
-from zoo.metrics import MOST_CHECKS, ranks_of
+from datamodules.utils.arrays import save_arrays
+from datamodules.utils.threads import thread_limit
+from datamodules.validation.metrics import MAX_VALIDATION_QUERIES, ranks_of
+from datamodules.validation.splits import sample
+from zoo.contract import Context, Model, State, class_at
 from zoo.networks.base import Network
-from zoo.networks.callbacks import STEADY, Checks
+from zoo.networks.callbacks import STEADY, EarlyStopping
 from zoo.networks.config import NetworkConfig
 from zoo.networks.scoring import Scorer
 from zoo.topk import Catalogue, Ranking
@@ -31,9 +35,22 @@ def _tensors(network: Network) -> dict[str, Tensor]:
     return {name: tensor.data for name, tensor in (*network.named_parameters(), *network.named_buffers())}
 
 
-class NetworkModel(Model[NetworkConfig]):
-    probabilistic = True
+class NetworkState(State):
+    """How the network was trained."""
 
+    epochs: int = 1
+    """As the spec set them, or as many as did best."""
+    loss: Literal["exact", "sampled"] = "exact"
+    features: list[str] = Field(default_factory=list)
+
+
+class NetworkModel(Model[NetworkConfig]):
+    """Encodes events, trains the config's `Network`, and answers with its softmax over all items."""
+
+    probabilistic = True
+    state_type = NetworkState
+
+    state: NetworkState
     encoder: Encoder
     network: Network
     _finished: Scorer | None = None
@@ -41,28 +58,40 @@ class NetworkModel(Model[NetworkConfig]):
     def _fit(self, events: Events, context: Context) -> None:
         data = SequenceDataModule(events, self.config, context.seed, context.repeats)
         torch.manual_seed(context.seed)
-        self.encoder, self.network = data.encoder, build_network(self.config, data.shape)
+        self.encoder = data.encoder
+        self.network = build_network(self.config, data.shape)
         self.catalogue = self.catalogue.only(self.encoder.tokens[: events.n_items] < data.shape.n_classes)
-        train, checks = self.config.train, None
-        if context.checks is not None:
-            held_out = sample(context.checks, MOST_CHECKS, context.seed)
-            ranks = partial(self._ranks, held_out, max(context.metric.k, STEADY.k))
-            checks = Checks(ranks, context.metric, self.network.averaging, None if train.epochs else train.patience)
-        trainer = context.trainer(max_epochs=train.epochs or train.max_epochs, callbacks=[checks] if checks else [])
-        trainer.fit(self.network, data, ckpt_path=context.checkpoint, weights_only=True)
-        if checks:
-            checks.restore_best(self.network)
+
+        train = self.config.train
+        stopping = self._early_stopping(context)
+        callbacks = [stopping] if stopping else []
+        completed = context.train(self.network, data, max_epochs=train.epochs or train.max_epochs, callbacks=callbacks)
+        if stopping:
+            stopping.restore_best(self.network)
+
         # A fresh module lets go of the trainer, and with it the optimiser's state and the training data.
         weights = self.network.state_dict()
         self.network = build_network(self.config, data.shape)
         self.network.load_state_dict(weights)
         self._prepare_to_score()
-        self.facts["epochs"] = train.epochs or (checks.best_epoch if checks and checks.scores else 1)
-        self.facts["loss"] = "sampled" if data.shape.sampled else "exact"
-        self.facts["features"] = [feature.name.strip("<>") for feature in data.shape.features]
+        self.state = NetworkState(
+            completed=completed,
+            epochs=train.epochs or (stopping.best_epoch if stopping and stopping.scores else 1),
+            loss="sampled" if data.shape.sampled else "exact",
+            features=[feature.name.strip("<>") for feature in data.shape.features],
+        )
 
-    def settled(self) -> NetworkConfig:
-        return self.config.with_epochs(self.facts["epochs"])
+    def _early_stopping(self, context: Context) -> EarlyStopping | None:
+        """With a set number of epochs it only reports scores, for a sweep to prune by."""
+        if context.validation is None:
+            return None
+        held_out = sample(context.validation, MAX_VALIDATION_QUERIES, context.seed)
+        ranks = partial(self._ranks, held_out, max(context.metric.k, STEADY.k))
+        patience = None if self.config.train.epochs else self.config.train.patience
+        return EarlyStopping(ranks, context.metric, self.network.averaging, patience)
+
+    def refit_config(self) -> NetworkConfig:
+        return self.config.with_epochs(self.state.epochs)
 
     def needs(self) -> set[str]:
         return self.encoder.needs()
@@ -71,7 +100,7 @@ class NetworkModel(Model[NetworkConfig]):
         return {field for name, field in OPTIONAL.items() if name in {f.name for f in self.encoder.shape.features}}
 
     @cached_property
-    def item_vectors(self) -> np.ndarray:
+    def item_vectors(self) -> np.ndarray:  # type: ignore[override]
         """A unit row for each item code, or zeros."""
         vectors = np.zeros((len(self.catalogue.counts), self.config.width), np.float32)
         own = self.network.items(slice(self.encoder.shape.n_classes)).detach()
@@ -103,9 +132,9 @@ class NetworkModel(Model[NetworkConfig]):
         """While the network trains, its item vectors must be worked out anew."""
         return self._finished or Scorer(self.network, self.encoder)
 
-    def _ranks(self, checks: HeldOut, depth: int, trainer: Trainer) -> np.ndarray:
+    def _ranks(self, held_out: HeldOut, depth: int, trainer: Trainer) -> np.ndarray:
         """The targets' ranks, sorted. Each device ranks its own queries, without padding, and counts are summed."""
-        own = checks.take(slice(trainer.global_rank, None, trainer.world_size))
+        own = held_out.take(slice(trainer.global_rank, None, trainer.world_size))
         self.network.eval()
         ranks = ranks_of(self.top_k(own.queries, depth).items, own.targets)
         self.network.train()
@@ -116,5 +145,6 @@ class NetworkModel(Model[NetworkConfig]):
     def _prepare_to_score(self) -> None:
         self.network.eval().to("cuda" if torch.cuda.is_available() else "cpu")
         self._finished = Scorer(self.network, self.encoder)
-        # Skipping a stop would miscount those that remain. An unseen one reads as a rare one.
-        self.reads_unseen = any(feature.name == "remaining" for feature in self.encoder.shape.features)
+        self.reads_unseen = self.encoder.needs_every_stop  # an unseen item then reads as a rare one
+        if threads := thread_limit():
+            torch.set_num_threads(threads)

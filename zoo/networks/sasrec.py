@@ -6,8 +6,8 @@ from datamodules.batches import Batch
 from datamodules.encoder import Shape
 from zoo.networks.base import Network
 from zoo.networks.config import SasRecConfig
+from zoo.networks.cpu_layers import Dropout, Linear, attend, compute_type
 from zoo.networks.embeddings import INITIAL_DEVIATION, FeatureVectors, table
-from zoo.networks.layers import Dropout, Linear, attend, compute_type
 
 
 class Block(nn.Module):

@@ -12,16 +12,16 @@ from torch import Tensor
 from datamodules.batches import QueryBatches
 from datamodules.encoder import Encoder
 from datamodules.events import Events, Queries
-from datamodules.kernels import in_threads, thread_count
+from datamodules.utils.threads import in_threads, thread_count
 from zoo.networks.base import Network
+from zoo.networks.cpu_layers import packed
 from zoo.networks.heads import Cells
-from zoo.networks.layers import packed
 from zoo.topk import Catalogue, Ranking
 
 SLOTS = {"cpu": 2**12, "cuda": 2**16}
 CELLS = {"cpu": 2**21, "cuda": 2**28}
 """The most events that are encoded at once, and the most probabilities held at once."""
-FEWEST_ROWS = 64
+MIN_ROWS = 64
 _THREAD_SETTING = threading.Lock()
 
 
@@ -64,7 +64,7 @@ class Scorer:
         """Hands `use` some queries at a time: their rows, their histories and a probability for every item."""
         batches = QueryBatches(self.encoder, queries, SLOTS[self.device.type])
         fitting = CELLS[self.device.type] // len(self.table)
-        size = max(FEWEST_ROWS, fitting)
+        size = max(MIN_ROWS, fitting)
         table = packed(self.table, size) if len(queries) > size else self.table
 
         @torch.no_grad()  # each thread has its own mode
@@ -80,7 +80,7 @@ class Scorer:
                     use(rows[part], history, self.network.probabilities(sessions[part], piece, table, seen))
 
         # A thread for each batch beats torch's threads within each operation, unless the batches are few or huge.
-        if self.table.is_cpu and len(batches) >= 2 * thread_count() and fitting >= FEWEST_ROWS // 4:
+        if self.table.is_cpu and len(batches) >= 2 * thread_count() and fitting >= MIN_ROWS // 4:
             with _serial_torch():
                 in_threads(work, len(batches), grain=1, most=1)
         else:

@@ -8,8 +8,8 @@ from datamodules.batches import Batch
 from datamodules.encoder import Shape
 from zoo.networks.base import Network
 from zoo.networks.config import XLNetConfig
+from zoo.networks.cpu_layers import Dropout
 from zoo.networks.embeddings import FeatureVectors
-from zoo.networks.layers import Dropout
 
 UNUSED = ("word_embedding.weight", "mask_emb", "r_s_bias", "seg_embed")
 

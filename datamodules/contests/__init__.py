@@ -1,0 +1,1 @@
+"""Each contest's layout: its files, its splits and its scores."""

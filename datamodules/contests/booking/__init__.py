@@ -1,0 +1,1 @@
+"""The Booking.com challenge of WSDM WebTour 2021."""

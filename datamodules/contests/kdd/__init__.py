@@ -1,0 +1,1 @@
+"""The Debiasing track of the KDD Cup 2020."""

@@ -1,0 +1,58 @@
+"""The held-out click rule of the KDD Cup 2020 Debiasing track, and the phases that it goes by."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from datamodules.events import Events, Fold, HeldOut, Queries
+from datamodules.options import TIME
+from datamodules.utils.arrays import offsets_of
+
+PHASES = "phases"
+"""Column: bit T is set if the files of phase T hold the click."""
+PHASE = "phase"
+"""Trait of a query user, and field of a query's `coming`."""
+QUERY_TIME = "query_time"
+"""Trait of a query user."""
+NO_PHASE = -1
+MIN_CLICKS = 3
+
+
+def queries_of(events: Events, users: np.ndarray) -> Queries:
+    """These users' queries. A history is every click before the query's time, from whichever phase."""
+    earlier = events.times < events.traits[QUERY_TIME][events.owners]
+    lengths = np.diff(offsets_of(earlier)[events.offsets])
+    coming = {TIME: events.traits[QUERY_TIME][users], PHASE: events.traits[PHASE][users]}
+    return Queries(events.take(users, lengths[users]), coming)
+
+
+def split_clicks(events: Events) -> Fold:
+    """Holds out each query user's last click of their own phase, and moves their query to its time.
+
+    Every click of that user on that item leaves every phase. Splitting the visible events gives the next level.
+    """
+    owners, phases = events.owners, events.traits[PHASE]
+    own_phase = np.where(phases == NO_PHASE, 0, 1 << phases.clip(min=0))
+    eligible = (events.columns[PHASES] & own_phase[owners] != 0) & (events.times < events.traits[QUERY_TIME][owners])
+    bounds = offsets_of(eligible)[events.offsets]
+    asked = np.diff(bounds) >= MIN_CLICKS
+    users = np.flatnonzero(asked)
+    rows = np.flatnonzero(eligible)[bounds[users + 1] - 1]
+
+    targets, query_times = np.zeros(events.n_sequences, np.int32), events.traits[QUERY_TIME].copy()
+    targets[users], query_times[users] = events.items[rows], events.times[rows]
+    visible = events.where(~asked[owners] | (events.items != targets[owners]))
+    visible = replace(visible, traits={**events.traits, QUERY_TIME: query_times})
+    return Fold.of(visible, HeldOut(queries_of(visible, users), targets[users]))
+
+
+def phase_copies(events: Events) -> list[np.ndarray]:
+    """The rows that each phase's files hold. Phases overlap, so a click may stand in several."""
+    masks = np.where(events.items >= 0, events.columns[PHASES], 0)
+    last = max(int(masks.max(initial=1)).bit_length() - 1, events.traits[PHASE].max(initial=0))
+    return [np.flatnonzero(masks >> phase & 1) for phase in range(last + 1)]
+
+
+def phase_counts(events: Events, copies: list[np.ndarray]) -> np.ndarray:
+    """A row an item, a column a phase."""
+    return np.stack([np.bincount(events.items[rows], minlength=events.n_items) for rows in copies], axis=1)

@@ -1,0 +1,1 @@
+"""The item graph and its random walks."""

@@ -1,0 +1,1 @@
+"""The item table: content vectors, titles and dates."""

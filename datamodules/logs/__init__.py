@@ -1,0 +1,1 @@
+"""Tables and lists to logs of events."""

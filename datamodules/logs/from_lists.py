@@ -1,0 +1,109 @@
+"""Queries from lists of raw ids, as Python callers and the server give them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from datamodules.errors import UsageError, unknown
+from datamodules.events import Events, Queries, Schema
+from datamodules.layout import layouts
+from datamodules.logs.log import MAX_SEQUENCE_LENGTH
+from datamodules.logs.rows import side_column
+from datamodules.options import TIME, USER, DataOptions
+from datamodules.tables.text import about
+from datamodules.tables.times import NO_TIME, read_times
+from datamodules.tables.values import is_list, labels, text_of
+from datamodules.utils.arrays import offsets_of, spans
+from datamodules.utils.hashing import keys_of
+from datamodules.vocabulary import Vocabulary
+
+PerEvent = Sequence[Sequence[Any]]
+
+
+@about("Histories")
+def queries_from_lists(
+    histories: PerEvent,
+    vocabulary: Vocabulary,
+    schema: Schema,
+    times: PerEvent | None = None,
+    fields: Mapping[str, PerEvent] | None = None,
+    coming: Mapping[str, Sequence[Any]] | None = None,
+    users: Sequence[Any] | None = None,
+    ids: Sequence[Any] | None = None,
+    options: DataOptions = DataOptions(),  # noqa: B008
+) -> Queries:
+    """One query for each history, in the order given. The result's schema lists only what was given.
+
+    `times` and each of `fields` have a value for every event; `users`, the sequences' `ids` and each of `coming` have
+    one for every history. `schema` and `options` are the run's.
+    """
+    if not _is_sequence(histories) or not all(_is_sequence(own) and not any(map(is_list, own)) for own in histories):
+        raise UsageError("Each must be a list of item ids, such as [['a', 'b'], ['c']].")
+    lengths = np.array([len(history) for history in histories], dtype=np.int64)
+    items = vocabulary.encode([text_of(item) for history in histories for item in history])
+    fields, coming = fields or {}, coming or {}
+    for name in fields:
+        if name == TIME or name not in schema.columns:
+            raise unknown("field", name, set(schema.columns) - {TIME} or ["none: this run has no fields"])
+    known = [name for name, column in schema.columns.items() if column.known]
+    for name in coming:
+        if name not in known and (name != TIME or schema.clock == "none"):
+            raise unknown("field of the coming event", name, known or ["none: this run has no such fields"])
+
+    positions = spans(np.zeros_like(lengths), lengths)
+    stamps = positions if times is None else _times(_per_event("times", times, lengths), schema, options)
+    columns = {
+        name: side_column(_per_event(name, values, lengths), schema.columns[name], options, stamps)
+        for name, values in fields.items()
+    }
+    given = {name: _per_query(name, values, lengths) for name, values in coming.items()}
+    when = _times(given[TIME], schema, options) if TIME in given else np.zeros_like(lengths)
+    ahead = {
+        name: when if name == TIME else side_column(values, schema.columns[name], options, when)
+        for name, values in given.items()
+        if name in known  # a run that did not learn from the coming event's time goes by its own newest event
+    }
+    for name in layouts()[schema.layout].sequence_columns:
+        if name in ahead and name not in columns:
+            columns[name] = np.repeat(ahead[name], lengths)
+    traits = {} if users is None else {USER: labels(_per_query("users", users, lengths)).keys()}
+    listed = {name: column for name, column in schema.columns.items() if name in columns or name in ahead}
+    own = schema.model_copy(update={"clock": "none" if times is None else schema.clock, "columns": listed})
+    keys = np.arange(len(lengths)) if ids is None else keys_of([text_of(name) for name in ids])
+    events = Events(own, items, stamps, offsets_of(lengths), keys, columns, traits)
+    if times is not None:
+        events = events.gather(slice(None), np.lexsort((stamps, events.owners)), lengths)
+    events = events.newest(MAX_SEQUENCE_LENGTH)
+    if not events.timed and events.times is not positions:
+        events = replace(events, times=events.positions)
+    return Queries(events, ahead)
+
+
+def _is_sequence(values: object) -> bool:
+    return isinstance(values, list | tuple | np.ndarray | pd.Series)
+
+
+def _per_event(name: str, values: PerEvent, lengths: np.ndarray) -> pd.Series:
+    if not _is_sequence(values) or [len(own) if _is_sequence(own) else -1 for own in values] != lengths.tolist():
+        raise UsageError(f"{name} needs a list for each history, with one value for each of its items.")
+    return pd.Series(list(chain.from_iterable(values)), dtype=object, name=name)
+
+
+def _per_query(name: str, values: Sequence[Any], lengths: np.ndarray) -> pd.Series:
+    if not _is_sequence(values) or len(values) != len(lengths):
+        raise UsageError(f"{name} needs one value for each history.")
+    return pd.Series(list(values), dtype=object, name=name)
+
+
+def _times(values: pd.Series, schema: Schema, options: DataOptions) -> np.ndarray:
+    times = read_times(values, options)
+    if (times.values == NO_TIME).any():
+        raise UsageError(f"{values.name} has a missing value. Give every time, or none.")
+    if len(values) and schema.clock not in ("none", times.clock):
+        expected = "dates or Unix times" if schema.clock == "date" else "plain numbers"
+        raise UsageError(f"This run's times are {expected}, and {values.iloc[0]!r} in {values.name} is not.")
+    return times.values

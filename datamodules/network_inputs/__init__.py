@@ -1,0 +1,1 @@
+"""The pieces that the encoder and the batches are made from."""

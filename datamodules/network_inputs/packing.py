@@ -1,0 +1,81 @@
+"""Windows of events packed side by side into rows, so that padding costs next to nothing."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from datamodules.utils.arrays import spans
+from datamodules.utils.threads import kernel
+
+PADDING = -1
+
+
+class Windows(NamedTuple):
+    """Runs of consecutive events, each within one sequence."""
+
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def tiling(cls, starts: np.ndarray, stops: np.ndarray, limit: int) -> Self:
+        """Every range cut into windows from its end, so that the newest events have the fullest context."""
+        pieces = -((starts - stops) // limit)
+        ends = np.repeat(stops, pieces) - spans(np.zeros_like(pieces), pieces) * limit
+        firsts = np.maximum(ends - limit, np.repeat(starts, pieces))
+        return cls(firsts, ends - firsts)
+
+    def take(self, rows: np.ndarray) -> "Windows":
+        return Windows(self.starts[rows], self.lengths[rows])
+
+
+class PackedRows(NamedTuple):
+    """Two arrays of rows x slots."""
+
+    events: np.ndarray
+    """The event in each slot, or PADDING."""
+    positions: np.ndarray
+    """The slot's place in its window. A slot of padding is a window of its own."""
+
+
+class Packing(NamedTuple):
+    """Where each window lies, as the flat index of its first slot."""
+
+    places: np.ndarray
+    n_rows: int
+    width: int
+
+    @classmethod
+    def of(cls, lengths: np.ndarray, width: int | None = None) -> Self:
+        width = width or int(lengths.max())
+        places = _best_fit(lengths, np.argsort(-lengths, kind="stable"), width)
+        return cls(places, int(places.max()) // width + 1, width)
+
+    def fill(self, windows: Windows) -> PackedRows:
+        slots = spans(self.places, windows.lengths)
+        within = slots - np.repeat(self.places, windows.lengths)
+        events = np.full(self.n_rows * self.width, PADDING)
+        positions = np.zeros(self.n_rows * self.width, np.int32)
+        events[slots], positions[slots] = np.repeat(windows.starts, windows.lengths) + within, within
+        return PackedRows(events.reshape(-1, self.width), positions.reshape(-1, self.width))
+
+
+@kernel
+def _best_fit(lengths: np.ndarray, order: np.ndarray, width: int) -> np.ndarray:
+    """Puts each window into the fullest row that has room for it. Rows with equal room form a linked stack."""
+    places = np.empty(len(lengths), np.int64)
+    top, below = np.full(width + 1, -1), np.empty(len(lengths), np.int64)
+    n_rows = 0
+    for window in order:
+        room = lengths[window]
+        while room < width and top[room] < 0:
+            room += 1
+        if room == width:
+            row = n_rows
+            n_rows += 1
+        else:
+            row = top[room]
+            top[room] = below[row]
+        places[window] = (row + 1) * width - room
+        room -= lengths[window]
+        below[row], top[room] = top[room], row
+    return places

@@ -1,0 +1,1 @@
+"""Files of recommendations and of answers."""

@@ -1,0 +1,1 @@
+"""Files in any form to tables, and their cells to ids, numbers and times."""

@@ -1,0 +1,191 @@
+"""A column as it came, to ids, numbers or vectors. Every dtype gives what its text in a CSV file would."""
+
+import datetime as dt
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from datamodules.errors import UsageError, unknown
+from datamodules.utils.hashing import keys_of
+
+MAX_ID_LENGTH = 4096
+NO_VALUE = ["", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "\\n", "-", "#div/0!", "#value!", "#ref!"]
+"""What stands for a missing number or time. An id may be any of these but the first."""
+
+_NUMBER = r"[+-]?(?:\d+|[1-9]\d{{0,2}}(?:[{group} '\xa0\u202f]\d{{3}})+)?(?:[{mark}]\d*)?(?:[eE][+-]?\d+)?"
+_MARKS = {"point": (".", ","), "comma": (",", ".")}
+
+
+class Labels(NamedTuple):
+    """Ids as codes into their distinct texts. A missing id has the code -1."""
+
+    codes: np.ndarray
+    texts: np.ndarray
+
+    def keys(self) -> np.ndarray:
+        """The key of each row. Missing values share that of the empty text."""
+        return keys_of(np.append(self.texts, ""))[self.codes]
+
+    def values(self) -> np.ndarray:
+        return np.append(self.texts, "")[self.codes]
+
+    def take(self, rows: np.ndarray) -> "Labels":
+        """The chosen rows, each at most once, with only the texts that they use."""
+        codes = self.codes[rows]
+        if len(codes) == len(self.codes):
+            return Labels(codes, self.texts)
+        used = np.bincount(codes + 1, minlength=len(self.texts) + 1)[1:] > 0
+        return Labels(np.append(np.cumsum(used) - 1, -1)[codes], self.texts[used])
+
+
+def place_of(index: pd.Index, row: int) -> str:
+    """Such as `line 5`, or `line 5 of test_set.csv` in a table joined from several files."""
+    if isinstance(index, pd.MultiIndex):
+        return f"{index.names[1] or 'row'} {index[row][1]} of {index[row][0]}"
+    return f"{index.name or 'row'} {index[row]}"
+
+
+def bad_cell(column: pd.Series, wrong: np.ndarray | pd.Series, complaint: str) -> UsageError:
+    row = int(np.argmax(wrong))
+    return UsageError(f"{str(column.iloc[row])[:60]!r} in {column.name!r} on {place_of(column.index, row)} {complaint}")
+
+
+def text_of(value: Any) -> str:
+    """One value as a CSV file would hold it."""
+    if isinstance(value, str):
+        return value.strip()
+    if value is None or value is pd.NA or value is pd.NaT:
+        return ""
+    if isinstance(value, float | np.floating):
+        return "" if np.isnan(value) else str(int(value)) if value.is_integer() else str(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, Decimal):
+        return format(value, "f")
+    return value.isoformat() if isinstance(value, dt.date | dt.time) else str(value)
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | set | dict | np.ndarray)
+
+
+def holds_lists(column: pd.Series) -> bool:
+    if isinstance(column.dtype, pd.ArrowDtype):
+        return bool(pa.types.is_nested(column.dtype.pyarrow_dtype))
+    return column.dtype == object and any(map(is_list, column))
+
+
+def texts(column: pd.Series) -> pd.Series:
+    """Each value as text; the empty text if it is missing."""
+    if column.dtype != object and pd.api.types.is_string_dtype(column.dtype):
+        return column.astype(str).str.strip().fillna("")
+    if pd.api.types.is_integer_dtype(column.dtype):
+        return pd.Series(pc.cast(pa.array(column), pa.large_string()), column.index, str, column.name).fillna("")
+    return pd.Series([text_of(value) for value in column.array], column.index, str, column.name)
+
+
+def labels(column: pd.Series) -> Labels:
+    if holds_lists(column):
+        raise bad_cell(column, column.map(is_list), "is a list. Give each event a row of its own.")
+    codes, distinct = column.factorize()
+    values = pd.Series(np.asarray(distinct) if isinstance(distinct, pd.CategoricalIndex) else distinct).infer_objects()
+    if pd.api.types.is_float_dtype(values.dtype):
+        precision = np.finfo(getattr(values.dtype, "numpy_dtype", values.dtype)).nmant
+        if (rounded := (values.abs() > 2 ** (precision + 1)).to_numpy(bool)).any():
+            raise bad_cell(
+                column, np.append(rounded, False)[codes], "is a float too large to be an exact id. Use text."
+            )
+    written = texts(values)
+    if (long := (written.str.len() > MAX_ID_LENGTH).to_numpy()).any():
+        raise bad_cell(column, np.append(long, False)[codes], f"is longer than {MAX_ID_LENGTH} characters.")
+    merged, ids = written.mask(written == "").factorize()
+    return Labels(np.append(merged, -1)[codes], np.asarray(ids, dtype=object))
+
+
+def present(column: pd.Series) -> pd.Series:
+    """The values of a column of numbers or times, as text, with NaN for the missing ones."""
+    written = texts(column)
+    return written.mask(written.str.lower().isin(NO_VALUE))
+
+
+def try_numbers(column: pd.Series, decimal: str | None = None) -> pd.Series | None:
+    """Whole numbers exactly, others as floats; None if the column holds anything else."""
+    if decimal is not None and decimal not in _MARKS:
+        raise unknown("--decimal", decimal, _MARKS)
+    if pd.api.types.is_integer_dtype(column.dtype) or pd.api.types.is_float_dtype(column.dtype):
+        return column
+    written = present(column)
+    if decimal != "comma" and (plain := _cast(written)) is not None:
+        return plain
+    readings = []
+    for mark, group in [_MARKS[decimal]] if decimal else _MARKS.values():
+        pattern = _NUMBER.format(mark=mark, group=group).replace(r"\xa0\u202f", "\xa0\u202f")
+        if all(part.dropna().str.fullmatch(pattern).all() for part in (written.head(100), written)):
+            readings.append(
+                _cast(written.str.replace(f"[{group} '+\xa0\u202f]", "", regex=True).str.replace(mark, "."))
+            )
+    if len(readings) == 2 and readings[0] is not None and readings[1] is not None:
+        differ = (readings[0] != readings[1]).fillna(False)
+        if differ.any():
+            raise bad_cell(column, differ, "may have a decimal comma or not. Pass --decimal comma or --decimal point.")
+    return readings[0] if readings else None
+
+
+def _cast(written: pd.Series) -> pd.Series | None:
+    values = pa.array(written)
+    for kind in (pa.int64(), pa.float64()):
+        try:
+            pc.cast(values[:100], kind)  # a cast that fails is slow
+            return pd.Series(pc.cast(values, kind), written.index, pd.ArrowDtype(kind), written.name)
+        except pa.ArrowInvalid:
+            continue
+    return None
+
+
+def numbers(column: pd.Series, decimal: str | None = None) -> np.ndarray:
+    """float64, with NaN for what is missing or infinite."""
+    found = column if pd.api.types.is_bool_dtype(column.dtype) else try_numbers(column, decimal)
+    if found is None:
+        found = try_numbers(present(column).str.lower().replace({"true": "1", "false": "0"}), decimal)
+    if found is None:
+        raise not_a_number(column)
+    values = found.to_numpy(np.float64, na_value=np.nan)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def whole_numbers(column: pd.Series, least: int) -> np.ndarray:
+    values = numbers(column)
+    if (wrong := ~((values >= least) & (values % 1 == 0))).any():
+        raise bad_cell(column, wrong, f"is not a whole number from {least} upwards.")
+    return values.astype(np.int64)
+
+
+def not_a_number(column: pd.Series) -> UsageError:
+    written = present(column).fillna("0")
+    wrong = ~written.str.fullmatch(r"[+-]?[.,]?\d[\d., ]*(?:[eE][+-]?\d+)?")
+    if wrong.any():
+        return bad_cell(column, wrong, "is not a number.")
+    return bad_cell(column, written.str.contains(r"[, ]|\..*\."), "is not written like the column's other numbers.")
+
+
+def vectors(column: pd.Series) -> np.ndarray:
+    """float32 rows from lists, or from text such as `[0.1, 0.2]` or `0.1 0.2`. A missing one is all zeros."""
+    try:
+        if holds_lists(column):
+            rows = [np.asarray(value if is_list(value) else [], np.float32).ravel() for value in column]
+        else:
+            words = present(column).fillna("").str.replace(r"[\[\](),;|]", " ", regex=True)
+            rows = [np.array(row.split(), np.float32) for row in words]
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"The column {column.name!r} must hold vectors of numbers: {error}.") from None
+    widths = np.array([len(row) for row in rows], dtype=np.int64)
+    width = np.bincount(widths[widths > 0], minlength=1).argmax()
+    if (uneven := (widths > 0) & (widths != width)).any():
+        raise bad_cell(column, uneven, f"does not have {width} numbers, as the other vectors do.")
+    matrix = np.zeros((len(rows), width), np.float32)
+    matrix[widths > 0] = [row for row in rows if len(row)]
+    return np.nan_to_num(matrix, posinf=0, neginf=0)

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of events: arrays, hashes, threads and files."""

@@ -1,0 +1,77 @@
+"""Flat arrays with offsets, and named arrays on disk."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+ABSENT = -1
+Selection = np.ndarray | slice
+
+
+DTYPES = {"I32": np.int32, "I64": np.int64, "F32": np.float32, "F64": np.float64}
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The indices start, start + 1, ... of every span, one span after another."""
+    offsets = offsets_of(lengths)
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+
+
+def stable_order(codes: np.ndarray) -> np.ndarray:
+    """The stable argsort of codes below 2**31. Sorting each with its index packed in is several times quicker."""
+    packed = np.arange(len(codes))
+    packed |= np.left_shift(codes, 32, dtype=np.int64)
+    packed.sort()
+    return packed.astype(np.uint32)
+
+
+def pick(arrays: Mapping[str, np.ndarray], rows: Selection) -> dict[str, np.ndarray]:
+    return {name: values[rows] for name, values in arrays.items()}
+
+
+def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {f"{prefix}.{name}": values for name, values in arrays.items()}
+
+
+def section(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Undoes `prefixed`."""
+    start = f"{prefix}."
+    return {name.removeprefix(start): values for name, values in arrays.items() if name.startswith(start)}
+
+
+def save_arrays(arrays: Mapping[str, np.ndarray], path: Path, metadata: dict[str, str] | None = None) -> None:
+    path.touch()
+    usual = path.stat().st_mode  # safetensors leaves a file that only its owner can read
+    path.unlink()  # it writes by renaming, and ext4 flushes a file that replaces another
+    try:
+        save_file({name: np.asarray(values, order="C") for name, values in arrays.items()}, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {error}") from None
+    path.chmod(usual)
+
+
+def map_arrays(path: Path) -> dict[str, np.ndarray]:
+    """The arrays of a file, paged in as they are used. safetensors checks the file, but could only copy from it."""
+    with safe_open(path, "numpy") as file:
+        forms = {name: file.get_slice(name) for name in file.offset_keys()}
+        arrays, content = {}, np.asarray(np.memmap(path, mode="c"))
+        start = 8 + int(content[:8].view("<u8")[0])  # the header follows its length, and the arrays have no gaps
+        for name, form in forms.items():
+            arrays[name] = np.ndarray(form.get_shape(), DTYPES[form.get_dtype()], content, start)
+            start += arrays[name].nbytes
+    return arrays
+
+
+def positions_in(table: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Where each key stands in a sorted table, or ABSENT."""
+    if not len(table):
+        return np.full(keys.shape, ABSENT)
+    found = np.searchsorted(table, keys).clip(max=len(table) - 1)
+    return np.where(table[found] == keys, found, ABSENT)

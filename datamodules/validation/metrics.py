@@ -1,0 +1,95 @@
+"""Accuracy over the whole catalogue, for one target a query."""
+
+import re
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from datamodules.errors import UsageError
+
+DEPTH = 200
+"""How many items a run keeps for each held-out query, and so the largest k of a metric."""
+MAX_VALIDATION_QUERIES = 20_000
+"""The most queries on which a choice is made: epochs, weights, a sweep's trials."""
+MIN_SCORED = 10
+"""With fewer held-out queries than this, a fit gives no score."""
+CUT_OFFS = (4, 10, 20, 50)
+GAINS = {
+    "hr": lambda ranks: np.ones_like(ranks),
+    "ndcg": lambda ranks: 1 / np.log2(ranks + 1),
+    "mrr": lambda ranks: 1 / ranks,
+}
+
+
+class Metric(NamedTuple):
+    name: str
+    k: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        found = re.fullmatch(r"(ndcg|mrr|hr|hit_?rate|accuracy|recall)@(\d+)", text.strip().lower())
+        if not found or not 1 <= int(found[2]) <= DEPTH:
+            raise UsageError(f"Unknown metric {text!r}. Use ndcg@K, mrr@K or hr@K (accuracy@K), K from 1 to {DEPTH}.")
+        return cls(found[1] if found[1] in GAINS else "hr", int(found[2]))
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.k}"
+
+    def gains(self, ranks: np.ndarray) -> np.ndarray:
+        """What each query adds to the metric, whose value is their mean."""
+        return np.where(ranks <= self.k, GAINS[self.name](ranks), 0.0)
+
+    def of(self, items: np.ndarray, targets: np.ndarray) -> float:
+        return float(self.gains(ranks_of(items, targets)).mean())
+
+
+def ranks_of(items: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Each target's rank in its row, from 1, or infinity. A negative code is no item, and never a hit."""
+    hits = (items == targets[:, None]) & (items >= 0)
+    return np.where(hits.any(axis=1), hits.argmax(axis=1) + 1.0, np.inf)
+
+
+def upper_median(values: np.ndarray) -> float:
+    return float(np.sort(values)[len(values) // 2])
+
+
+def rare_half(target_counts: np.ndarray) -> np.ndarray:
+    """Mask of the targets that were seen no more often than the median target."""
+    return target_counts <= upper_median(target_counts)
+
+
+def summarise(
+    items: np.ndarray, targets: np.ndarray, metric: Metric, target_counts: np.ndarray | None = None, n_items: int = 0
+) -> dict[str, float]:
+    """Every metric at the usual cut-offs; on the rare half and coverage too, where the training counts are known."""
+    ranks = ranks_of(items, targets)
+    rare = None if target_counts is None else rare_half(target_counts)
+    scores = {}
+    for k in sorted({metric.k, *(k for k in CUT_OFFS if k <= items.shape[1])}):
+        for name in GAINS:
+            gains = Metric(name, k).gains(ranks)
+            scores[f"{name}@{k}"] = float(gains.mean())
+            if rare is not None:
+                scores[f"rare_{name}@{k}"] = float(gains[rare].mean())
+        if n_items:
+            shown = items[:, :k]
+            scores[f"coverage@{k}"] = np.count_nonzero(np.bincount(shown[shown >= 0])) / n_items
+    return scores
+
+
+def score_interval(gains: np.ndarray) -> tuple[float, float]:
+    """The 95% interval of a model's own score, whose gains lie between 0 and 1."""
+    if gains.min() < gains.max():
+        return interval(gains)
+    # A bootstrap of equal gains has no width. By the rule of three, 3 / n of the queries might still differ.
+    unlike = min(3 / len(gains), 1)
+    return float(gains[0] * (1 - unlike)), float(gains[0] * (1 - unlike) + unlike)
+
+
+def interval(gains: np.ndarray, seed: int = 0, draws: int = 2000) -> tuple[float, float]:
+    """The bootstrap 95% interval of the mean. Pass two models' difference for a paired one."""
+    # Gains take few distinct values, so a resample is a multinomial draw over them, whatever the number of queries.
+    values, counts = np.unique(gains, return_counts=True)
+    means = np.random.default_rng(seed).multinomial(len(gains), counts / len(gains), draws) @ values / len(gains)
+    low, high = np.quantile(means, [0.025, 0.975])
+    return float(low), float(high)

@@ -1,0 +1,247 @@
+"""`fit`: read, validate, refit on everything, and write the run."""
+
+import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from datamodules.errors import OutOfTime
+from datamodules.events import Events, Fold
+from datamodules.tables.files import DataSource
+from datamodules.utils.hashing import fingerprint
+from datamodules.utils.threads import using_threads
+from datamodules.validation.metrics import MIN_SCORED
+from nextstop.engine.context import FitContext
+from nextstop.engine.job import Job
+from nextstop.engine.leaderboard import Leaderboard, within_time
+from nextstop.engine.preparation import Problem, check_request, read_problem
+from nextstop.output.plan import plan_of
+from nextstop.output.progress import Monitor
+from nextstop.output.wandb_runs import Tracker, tracking
+from nextstop.parallel.cluster import Cluster, launched_rank
+from nextstop.parallel.launch import WorkerPool
+from nextstop.plugins import loaded as loaded_plugins
+from nextstop.runs import folder as run_folder
+from nextstop.runs.record import Record, facts_of, label_of, write_run
+from nextstop.runs.run import Run
+from nextstop.runs.trained_events import event_hashes
+from nextstop.specs import Overrides, dump_spec, load_spec
+from ranking.blends.models import mean_of
+from zoo.budget import Budget, Shares
+from zoo.contract import Model
+from zoo.store import Store
+
+BASELINES = ("transitions", "last_stop", "popularity")
+"""They stand beside the model in every leaderboard."""
+STAND_IN = "transitions"
+"""It answers for a model that has no time to train."""
+
+
+def fit(
+    model: str | Path,
+    data: DataSource | None = None,
+    *,
+    items: DataSource | None = None,
+    out: str | Path | None = None,
+    overrides: Overrides = (),
+    epochs: int | None = None,
+    plugins: Iterable[str | Path] = (),
+    resume: bool = False,
+    overwrite: bool = False,
+    quiet: bool = False,
+    **flags: Any,
+) -> Run:
+    """Fits a named model or a spec file on a DataFrame, a file or a folder; without data, on synthetic trips.
+
+    `flags` are the command line's: `split`, `metric`, `devices`, `sequence`, `item`, `time` and so on.
+    Without `out`, the run lives in a temporary folder until `Run.save` copies it.
+    """
+    started = time.time()
+    spec, settings = check_request(model, overrides, epochs, plugins, flags, items)
+    with ExitStack() as stack:
+        workers = _workers(settings.devices, stack)
+        temporary = None if out else tempfile.TemporaryDirectory(prefix="nextstop-")
+        path = Path(temporary.name, spec.name) if temporary else Path(str(out))
+        run_folder.check_outside(path, [data, items, *loaded_plugins, *_spec_files(model)])
+        stack.enter_context(using_threads(settings.threads))
+        folder = stack.enter_context(run_folder.writing(path, resume, overwrite))
+
+        problem = read_problem(spec, settings, data, items)
+        group = f"{path.name}-{time.strftime('%Y%m%d-%H%M%S')}"
+        tracker = stack.enter_context(tracking(settings.wandb, group, folder))
+        monitor = Monitor(folder / "logs", tracker, quiet)
+        stack.enter_context(monitor.running())
+
+        job = Job(folder, problem.protocol, monitor, Store(folder / "stages", earlier=path / "stages"), workers)
+        context = FitContext.of(job, Budget.of_command(settings.time_limit, started))
+        fitted = _Fit(problem, context, tracker, started).run()
+    run = Run(path)
+    run.model = fitted
+    run.keeps_alive = temporary
+    return run
+
+
+def _workers(devices: int | None, stack: ExitStack) -> WorkerPool:
+    """Under torchrun or srun, every process but the first only serves that one, and ends here."""
+    rank = launched_rank()
+    if rank is None:
+        return WorkerPool(devices)
+    cluster = Cluster(rank)
+    if rank.rank:
+        raise SystemExit(cluster.follow())
+    stack.enter_context(cluster.leading())
+    return cluster
+
+
+def _spec_files(model: str | Path) -> list[Path]:
+    """The user's own spec. A run's config.yaml is none, since the new run writes it again."""
+    path = Path(model)
+    return [path] if path.is_file() and path.name != "config.yaml" else []
+
+
+class _Fit:
+    """The steps of one `fit`, once its log is read and its folder is ready."""
+
+    def __init__(self, problem: Problem, context: FitContext, tracker: Tracker | None, started: float) -> None:
+        self.problem = problem
+        self.context = context
+        self.tracker = tracker
+        self.started = started
+        self.board = Leaderboard(problem.spec.name, problem.protocol.metric, len(problem.log.vocabulary))
+        self.scored: list[Fold] = []
+        """Each fold, with the queries that there was time to score."""
+        self.validated: list[Model] = []
+        """The model of each fold."""
+
+    def run(self) -> Model:
+        """Writes the run's files, and returns the model that answers."""
+        folds = self._plan()
+        refit_seconds = Shares.REFIT * self.context.budget.seconds
+        for index, fold in enumerate(folds):
+            if len(folds) > 1:
+                self._validate(f"fold-{index + 1}", fold, share=1 / (len(folds) - index))
+            else:
+                self._validate("validation", fold, Shares.VALIDATION)
+        scores = self.board.finish(self.context.job.folder) if folds else {}
+        final = self._final_model(refit_seconds)
+        self._write(final, scores)
+        return final
+
+    def _plan(self) -> list[Fold]:
+        """Makes the folds, and says what will be done."""
+        problem = self.problem
+        folds = problem.protocol.folds(problem.log.events, problem.settings.folds)
+        notes = list(problem.log.notes)
+        n_queries = sum(len(fold.held_out) for fold in folds)
+        if 0 < n_queries < MIN_SCORED:
+            notes.append(f"No score is given: it takes {MIN_SCORED} held-out queries, and this split has {n_queries}.")
+            folds = []
+        for line in [*notes, *plan_of(problem.spec, problem.log, problem.protocol, folds)]:
+            self.context.say(line)
+        return folds
+
+    def _validate(self, stage: str, fold: Fold, share: float) -> None:
+        """Fits the model and the baselines on a fold's visible events, in `share` of the time left, and scores them."""
+        context = self.context
+        name = self.problem.spec.name
+        self._start_tracking(name if stage == "validation" else f"{name}-{stage}")
+        model = self._fit_or_stand_in(stage, fold.visible, context.budget.part(Shares.FOLD_FIT * share))
+        baselines = {
+            baseline: context.fit(f"{stage}/{baseline}", load_spec(baseline).config, fold.visible)
+            for baseline in BASELINES
+            if baseline != name
+        }
+        scored = within_time(fold, [model, *baselines.values()], context.budget.part(Shares.FOLD_SCORING * share))
+        if len(scored.held_out) < len(fold.held_out):
+            context.say(f"The time limit leaves room to score a sample of {len(scored.held_out):,} queries.")
+        scores = self.board.score_fold(self.problem.log, scored, model, baselines)
+        context.say(f"{stage}: {context.metric} {scores[str(context.metric)]:.4f}")
+        if self.tracker:
+            self.tracker.summarise(scores | {"facts": facts_of(model)})
+        self.scored.append(scored)
+        self.validated.append(model)
+
+    def _final_model(self, refit_seconds: float) -> Model:
+        """The mean of several fold models, the refit of a single one, or else a plain fit."""
+        events = self.problem.log.events
+        if len(self.validated) > 1:
+            return mean_of(self.validated, self.scored, events.counts)
+        if self.validated:
+            budget = self.context.budget.at_least(refit_seconds)
+            return self.context.fit("refit", self.validated[0].refit_config(), events, budget=budget, refit=True)
+        self._start_tracking(self.problem.spec.name)
+        return self._fit_or_stand_in("fit", events, self.context.budget)
+
+    def _fit_or_stand_in(self, stage: str, events: Events, budget: Budget) -> Model:
+        try:
+            return self.context.fit(stage, self.problem.spec.config, events, budget=budget)
+        except OutOfTime:
+            notice = f"In {stage}, {STAND_IN} answers in place of the model, which had no time to train."
+            self.context.job.give_notice(notice)
+            return self.context.fit(stage, load_spec(STAND_IN).config, events)
+
+    def _start_tracking(self, name: str) -> None:
+        if self.tracker:
+            config = self.problem.spec.config.without_metadata().model_dump(mode="json")
+            self.tracker.start(name, config | {"run": self.problem.run_section(), "data": self.problem.log.name})
+
+    def _write(self, final: Model, scores: dict[str, Any]) -> None:
+        job = self.context.job
+        log = self.problem.log
+        if job.cut_short:
+            job.give_notice("The time limit cut the training short.")
+        job.store.save(final)
+        job.store.keep_only({final.key, *job.used})
+
+        metrics = scores | self._description(final)
+        if self.tracker:
+            overall = {f"overall/{name}": value for name, value in metrics.items() if isinstance(value, float)}
+            self.tracker.summarise(overall, every_run=True)
+
+        titles = log.titles if len(log.titles) else ""
+        items = pd.DataFrame({"item_id": log.vocabulary.ids, "events": log.events.counts, "title": titles})
+        if log.events.available_from is not None:
+            items["exists"] = log.events.existing(undated=True)
+        spec = dump_spec(self.problem.spec.config, self.problem.run_section())
+        write_run(job.folder, self._record(final), spec, metrics, items, event_hashes(log.events))
+
+    def _description(self, final: Model) -> dict[str, Any]:
+        """The part of `metrics.json` that is no score."""
+        problem = self.problem
+        models = self.validated or [final]
+        fallbacks = [
+            f"Fold {number}: {model.state.fallback_reason}" if len(models) > 1 else model.state.fallback_reason
+            for number, model in enumerate(models, 1)
+            if model.state.fallback_reason
+        ]
+        return {
+            "model": problem.spec.name,
+            "data": problem.log.name,
+            "label": label_of(problem.spec.config, problem.protocol.split if self.validated else "none"),
+            **problem.protocol.as_settings(),
+            "facts": facts_of(models[0]),
+            "fallbacks": [*self.context.job.notices, *fallbacks],
+            "seconds": self.context.job.seconds() | {"total": time.time() - self.started},
+        }
+
+    def _record(self, final: Model) -> Record:
+        job = self.context.job
+        log = self.problem.log
+        events = log.events
+        histories = [fold.held_out.queries.history for fold in self.scored]
+        return Record(
+            name=self.problem.spec.name,
+            model=final.key,
+            events=events.schema,
+            options=log.options,
+            columns=self.problem.spec.config.columns(),
+            arrays={name: (str(values.dtype), list(values.shape[1:])) for name, values in events.columns.items()},
+            needs=sorted(final.needs()),
+            data=fingerprint({"items": events.items, "offsets": events.offsets}, *log.vocabulary.ids),
+            folds=[fingerprint({"keys": history.keys, "ends": history.offsets}) for history in histories],
+            stages={name: key for key, name in job.used.items() if key in job.store},
+        )

@@ -1,0 +1,176 @@
+"""`sweep`: choose a spec's settings on an inner fold, then score the winner once on the outer one."""
+
+import json
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from datamodules.errors import UsageError
+from datamodules.events import Fold
+from datamodules.results.output_files import write_text
+from datamodules.tables.files import DataSource
+from datamodules.tables.formulas import as_csv
+from datamodules.utils.hashing import fingerprint
+from datamodules.utils.threads import using_threads
+from datamodules.validation.metrics import MIN_SCORED
+from nextstop import plugins as plugin_files
+from nextstop.engine.context import FitContext
+from nextstop.engine.job import Job
+from nextstop.engine.leaderboard import Leaderboard
+from nextstop.engine.preparation import Problem, check_request, read_problem
+from nextstop.engine.trials import STORAGE_VARIABLE, SweepPlan, run_trials, run_workers
+from nextstop.output.plan import trip_rules
+from nextstop.output.progress import Monitor
+from nextstop.output.wandb_runs import tracking
+from nextstop.runs.record import FORMAT, SWEEP_RESULTS, label_of, read_versioned
+from nextstop.settings import Resources, Settings
+from nextstop.specs import Overrides, dump_spec, with_overrides
+from sweeps.space import extremes, space_of
+from sweeps.storage import Storage
+from sweeps.study import Study
+from zoo.budget import Budget, Shares
+from zoo.config import ModelConfig
+
+MARK = "study.json"
+MAX_TRIALS, MAX_WORKERS = 100_000, 256
+
+
+def sweep(
+    model: str | Path,
+    data: DataSource | None = None,
+    *,
+    trials: int,
+    out: str | Path,
+    workers: int = 1,
+    storage: str | None = None,
+    prune: bool = True,
+    items: DataSource | None = None,
+    overrides: Overrides = (),
+    epochs: int | None = None,
+    plugins: Iterable[str | Path] = (),
+    quiet: bool = False,
+    **flags: Any,
+) -> dict[str, Any]:
+    """Brings the study in `out` up to `trials` trials, writes `best.yaml` there, and returns the results."""
+    started = time.time()
+    spec, settings = check_request(model, overrides, epochs, plugins, flags, items)
+    _check_sweep(spec.config, settings, trials, workers)
+    problem = read_problem(spec, settings, data, items)
+    protocol = problem.protocol
+    outer = _outer_fold(problem)
+    budget = Budget.of_command(settings.time_limit, started)
+    folder = Path(out).resolve()
+    plan = SweepPlan(
+        name=_claim(folder),
+        folder=folder,
+        config=spec.config,
+        protocol=protocol,
+        resources=settings.part(Resources),
+        identity=_identity(problem),
+        trials=trials,
+        prune=prune,
+        budget=budget.part(Shares.TRIALS),
+        plugins=list(plugin_files.loaded),
+        quiet=quiet,
+    )
+    url = storage or os.environ.get(STORAGE_VARIABLE)
+    study_storage = Storage(folder, url)
+    monitor = Monitor(folder / "logs", quiet=quiet)
+    with using_threads(settings.threads), study_storage.explained(), monitor.running():
+        study = Study(study_storage, plan.name, plan.identity, prune)
+        inner = protocol.inner_fold(outer.visible)
+        for line in [*problem.log.notes, *trip_rules(spec.config, problem.log.events)]:
+            monitor.say(line)
+        monitor.say(
+            f"Plan: {trials} trials of {spec.name} on {problem.log.name}, "
+            f"by {protocol.metric} on an inner fold; in {study_storage}"
+        )
+        trials_started = time.time()
+        if workers == 1:
+            run_trials(plan, study, inner)
+        else:
+            run_workers(plan, inner, workers, url)
+        trial_seconds = time.time() - trials_started
+
+        job = plan.job(monitor)
+        winner = with_overrides(spec.config, study.best().params)
+        results = _score_outer(winner, problem, outer, FitContext.of(job, budget)) | _description(problem, study, job)
+        results["seconds"] = {"trials": trial_seconds, "total": time.time() - started}
+        write_text(folder / "best.yaml", dump_spec(winner, problem.run_section()))
+        write_text(folder / "trials.csv", as_csv(study.table()))
+        write_text(folder / SWEEP_RESULTS, json.dumps(results, indent=1))
+        if study.is_idle:  # the same command on another machine may still be using the trials' stages
+            job.store.keep_only(set(job.used))
+    with tracking(settings.wandb, plan.name, folder) as tracker:
+        if tracker:
+            tracker.start("winner", winner.without_metadata().model_dump(mode="json"))
+            tracker.summarise(results)
+    return results
+
+
+def _check_sweep(config: ModelConfig, settings: Settings, trials: int, workers: int) -> None:
+    if not (1 <= trials <= MAX_TRIALS and 1 <= workers <= MAX_WORKERS):
+        raise UsageError(f"--trials must be from 1 to {MAX_TRIALS:,}, and --workers from 1 to {MAX_WORKERS}.")
+    if settings.split == "none":
+        raise UsageError("A sweep scores its winner on held-out queries, so it cannot take --split none.")
+    for key, distribution in space_of(config).items():
+        for value in extremes(distribution):
+            with_overrides(config, {key: value})  # raises if the space holds a value that the spec refuses
+
+
+def _outer_fold(problem: Problem) -> Fold:
+    """Of several folds only the first counts, because the trials see the others' targets."""
+    outer = problem.protocol.folds(problem.log.events, problem.settings.folds)[0]
+    n_queries = len(outer.held_out)
+    if n_queries < MIN_SCORED:
+        raise UsageError(f"Too little data: a score takes {MIN_SCORED} held-out queries, and there are {n_queries}.")
+    return outer
+
+
+def _identity(problem: Problem) -> dict[str, str]:
+    """What must stay the same for a study's trials to be comparable."""
+    config = problem.spec.config
+    return {
+        "data set": fingerprint({}, problem.log.events.fingerprint, *problem.log.vocabulary.ids),
+        "spec": config.fingerprint(),
+        "search space": json.dumps(config.model_dump(mode="json")["search"], sort_keys=True),
+        "protocol": f"{problem.protocol.model_dump_json()} {problem.settings.folds}",
+    }
+
+
+def _claim(folder: Path) -> str:
+    """The study's name: that of its folder when it began."""
+    if not (folder / MARK).exists():
+        if folder.exists() and (not folder.is_dir() or any(path.name != MARK for path in folder.iterdir())):
+            raise UsageError(f"{folder} exists and is not a sweep. Choose another --out.")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / MARK).write_text(json.dumps({"format": FORMAT, "name": folder.name}))
+        return folder.name
+    return read_versioned(folder / MARK)["name"]
+
+
+def _score_outer(winner: ModelConfig, problem: Problem, outer: Fold, context: FitContext) -> dict[str, Any]:
+    """The winner beside the spec's defaults, on queries that no trial has seen."""
+    best = context.fit("best", winner, outer.visible, budget=context.budget.part(Shares.WINNER), refit=True)
+    defaults = context.fit("defaults", problem.spec.config, outer.visible, refit=True)
+    board = Leaderboard("best", context.metric, len(problem.log.vocabulary))
+    board.score_fold(problem.log, outer, best, {"defaults": defaults})
+    return board.finish(context.job.folder)
+
+
+def _description(problem: Problem, study: Study, job: Job) -> dict[str, Any]:
+    """The part of `sweep.json` that is no score."""
+    best = study.best()
+    return {
+        "format": FORMAT,
+        "model": f"best of {len(study.trials)} trials of {problem.spec.name}",
+        "data": problem.log.name,
+        "label": label_of(problem.spec.config, problem.protocol.split),
+        **problem.protocol.as_settings(),
+        "best": {"trial": best.number, "inner_score": best.value, "values": best.params},
+        "importances": study.importances(),
+        "facts": {},
+        "fallbacks": ["The time limit cut the training short."] if job.cut_short else [],
+    }

@@ -1,0 +1,1 @@
+"""What a fit runs in: the context, the trainer, the leaderboard and a sweep's trials."""

@@ -1,0 +1,68 @@
+"""What `fit` and `sweep` both do first: check the spec and the flags, read the log, and choose the protocol."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from datamodules.errors import UsageError
+from datamodules.layout import layout_of
+from datamodules.logs.log import Log
+from datamodules.options import DataOptions
+from datamodules.reading import read_log
+from datamodules.tables.files import DataSource
+from datamodules.validation.metrics import Metric
+from nextstop.engine.protocol import RunProtocol
+from nextstop.output.wandb_runs import check_login
+from nextstop.plugins import load_plugins
+from nextstop.settings import Settings, parse_flags
+from nextstop.specs import Overrides, Spec, load_spec
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A spec, the log that it is to be fitted on, and how it will be judged."""
+
+    spec: Spec
+    settings: Settings
+    log: Log
+    protocol: RunProtocol
+
+    def run_section(self) -> dict[str, Any]:
+        """The `run` section of the resolved spec. Columns that were recognised are left to be recognised again."""
+        column_flags = self.settings.part(DataOptions).model_dump(exclude_defaults=True)
+        items = {"items": True} if self.log.has_item_table else {}
+        return self.protocol.as_settings() | {"folds": self.settings.folds} | column_flags | items
+
+
+def check_request(
+    model: str | Path,
+    overrides: Overrides,
+    epochs: int | None,
+    plugins: Iterable[str | Path],
+    flags: Mapping[str, Any],
+    items: DataSource | None,
+) -> tuple[Spec, Settings]:
+    """All that can be checked before the data is read."""
+    load_plugins(plugins)
+    spec = load_spec(model, overrides)
+    if spec.had_items and items is None:
+        raise UsageError(f'{model} was fitted with an item table. Pass --items again, or --items "" to do without.')
+    if epochs is not None:
+        if epochs < 1:
+            raise UsageError("--epochs must be at least 1.")
+        spec = spec._replace(config=spec.config.with_epochs(epochs))
+    settings = parse_flags(Settings, spec.run, flags)
+    if settings.metric:
+        Metric.parse(settings.metric)
+    check_login(settings.wandb)
+    return spec, settings
+
+
+def read_problem(spec: Spec, settings: Settings, data: DataSource | None, items: DataSource | None) -> Problem:
+    is_taken_back = isinstance(items, str) and not items
+    columns = spec.config.columns()
+    log = read_log(data, settings.part(DataOptions), columns, items=None if is_taken_back else items)
+    protocol = RunProtocol.choose(log.events, settings)
+    events = layout_of(log.events).for_split(log.events, protocol.split, columns)
+    return Problem(spec, settings, replace(log, events=events), protocol)

@@ -1,0 +1,65 @@
+"""A run's protocol: what is held out, how it is scored, and whether repeats count."""
+
+from typing import Any, Self
+
+from datamodules.errors import UsageError
+from datamodules.events import Events, Fold
+from datamodules.layout import layout_of, splitter_of
+from datamodules.options import Options, SplitName
+from datamodules.validation.metrics import Metric
+from nextstop.settings import ValidationSettings
+
+
+class RunProtocol(Options):
+    """`ValidationSettings` with nothing left on auto. All of it bears on what a stage learns."""
+
+    split: SplitName
+    metric: Metric
+    repeats: bool
+    seed: int
+
+    @classmethod
+    def choose(cls, events: Events, settings: ValidationSettings) -> Self:
+        """What the user left open is decided by the log and its layout."""
+        splitter = splitter_of(events)
+        split = settings.split or splitter.default
+        if split == "time" and not events.timed:
+            raise UsageError("--split time needs a time column. Name it with --time, or use --split last.")
+        if events.lengths.max(initial=0) < 2:
+            raise UsageError("Too little data: no sequence has two events. Is --sequence the right column?")
+        return cls(
+            split=split,
+            metric=Metric.parse(settings.metric) if settings.metric else layout_of(events).metric,
+            repeats=splitter.allows_repeats(split) if settings.repeats == "auto" else settings.repeats == "allow",
+            seed=settings.seed,
+        )
+
+    def folds(self, events: Events, n_folds: int) -> list[Fold]:
+        """The folds on which the run is scored. `n_folds` counts only for the split `folds`."""
+        folds = splitter_of(events, self.seed).folds(self.split, n_folds)
+        if not all(len(fold.held_out) and len(fold.visible) for fold in folds):
+            raise UsageError(
+                f"Too little data for --split {self.split}: {len(events):,} events in {events.n_sequences:,} sequences "
+                "leave nothing to learn from or to predict. Try another --split."
+            )
+        return folds
+
+    def inner_fold(self, events: Events) -> Fold:
+        return _usable(splitter_of(events, self.seed).inner_fold(self.split))
+
+    def ranker_fold(self, events: Events) -> Fold:
+        return _usable(splitter_of(events, self.seed).ranker_fold(self.split))
+
+    def as_settings(self) -> dict[str, Any]:
+        """As the flags would say it."""
+        repeats = "allow" if self.repeats else "exclude"
+        return {"split": self.split, "metric": str(self.metric), "repeats": repeats, "seed": self.seed}
+
+
+def _usable(fold: Fold) -> Fold:
+    if not len(fold.held_out) or fold.visible.lengths.max(initial=0) < 2:
+        raise UsageError(
+            "Too little data to hold out an inner fold, on which epochs, weights or a ranker are chosen. "
+            "Use a larger log, --split last, a single network with --epochs N, or --model transitions."
+        )
+    return fold

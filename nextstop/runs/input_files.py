@@ -1,0 +1,45 @@
+"""The files that an input stands for. A folder may hold others, such as an earlier output."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from datamodules.contests.kdd import clicks as kdd
+from datamodules.contests.booking.files import booking_files
+
+from datamodules.layout import layouts
+
+RUN_MARKS = ("run.json", "study.json")
+RUN_FILES = (
+    *RUN_MARKS,
+    *("config.yaml", "metrics.json", "items.parquet", "trained.safetensors", "checksums.json"),
+    *("held_out.parquet", "held_out.safetensors"),
+    *("sweep.json", "best.yaml", "trials.csv", "journal.log"),
+    *("logs/curves.csv", "logs/messages.txt", "stages/*/**/*", "wandb/*/**/*"),
+)
+
+
+def files_of(sources: Iterable[str | Path]) -> Iterator[Path]:
+    """A file itself, or the files of a run, a sweep, a contest's folder or a Parquet folder."""
+    for source in map(Path, sources):
+        if source.is_dir():
+            contest_files = [file for layout in layouts().values() for file in layout.files_in(source)]
+            yield from [*_run_files(source), *contest_files] or _parquet_files(source)
+        else:
+            yield source
+
+
+def _run_files(folder: Path) -> list[Path]:
+    if not any((folder / mark).exists() for mark in RUN_MARKS):
+        return []
+    return [path for pattern in RUN_FILES for path in folder.glob(pattern)]
+
+
+
+
+def _parquet_files(folder: Path) -> list[Path]:
+    import pyarrow.dataset
+
+    no_columns = pa.schema([])  # with a schema given, no file is opened
+    return [Path(name) for name in pyarrow.dataset.dataset(folder, no_columns).files]

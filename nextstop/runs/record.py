@@ -1,0 +1,86 @@
+"""The files of a run, and the version of their format."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from datamodules.errors import UsageError
+from datamodules.events import Schema
+from datamodules.utils.arrays import save_arrays
+from datamodules.options import Column, DataOptions, Options, SplitName
+from nextstop import __version__
+from nextstop.runs.folder import RECORD, partial_of
+from zoo.checksums import seal
+from zoo.config import ModelConfig
+from zoo.contract import Model
+
+FORMAT = 1
+SWEEP_RESULTS = "sweep.json"
+DESCRIPTION_FILES = (RECORD, "metrics.json", "items.parquet")
+HELD_OUT_FILES = ("held_out.parquet", "held_out.safetensors")
+TRAINED_FILE = "trained.safetensors"
+
+
+class Record(Options):
+    """`run.json`."""
+
+    format: int = FORMAT
+    version: str = __version__
+    name: str
+    model: str
+    """The stage that answers queries."""
+    events: Schema
+    options: DataOptions
+    columns: dict[str, Column]
+    arrays: dict[str, tuple[str, list[int]]]
+    """The type, and the shape of one value, of each side column."""
+    needs: list[str]
+    data: str
+    """Fingerprints of the log and of each fold's queries. Runs that agree on them can be blended."""
+    folds: list[str]
+    stages: dict[str, str]
+
+
+def label_of(config: ModelConfig, split: SplitName) -> str:
+    if config.reads_past_query:
+        return "contest"
+    return {"time": "time-safe", "none": "not validated"}.get(split, "target-held-out")
+
+
+def facts_of(model: Model) -> dict[str, Any]:
+    """The model's state, with those of its parts, as `metrics.json` and W&B show it."""
+    parts = {name: facts_of(part) for name, part in model.parts.items()}
+    return model.state.model_dump(exclude_none=True) | ({"parts": parts} if parts else {})
+
+
+def write_run(
+    folder: Path, record: Record, spec: str, metrics: Mapping[str, Any], items: pd.DataFrame, marks: np.ndarray
+) -> None:
+    """`items` has a row for each item code: `item_id`, `events`, `title` and, where some have dates, `exists`."""
+    (folder / "config.yaml").write_text(spec, "utf-8")
+    (folder / "metrics.json").write_text(json.dumps(metrics, indent=1))
+    items.to_parquet(folder / "items.parquet")
+    save_arrays({"marks": np.sort(marks, axis=None)}, folder / TRAINED_FILE)
+    (folder / RECORD).write_text(record.model_dump_json(indent=1), "utf-8")
+    seal(folder, [*DESCRIPTION_FILES, *HELD_OUT_FILES, TRAINED_FILE])  # config.yaml is the user's to edit
+
+
+def read_record(folder: Path) -> Record:
+    if folder.name.endswith(".partial") or (not folder.exists() and partial_of(folder).exists()):
+        raise UsageError(f"The run {folder} is unfinished. Repeat its `fit` command with --resume.")
+    if not (folder / RECORD).is_file():
+        raise UsageError(
+            f"{folder} is not a run: " + (f"it has no {RECORD}." if folder.exists() else "no such folder.")
+        )
+    return Record(**read_versioned(folder / RECORD))
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    fields = json.loads(path.read_bytes())
+    if fields["format"] > FORMAT:
+        raise UsageError(f"{path} has format {fields['format']}, and this nextstop reads up to {FORMAT}. Upgrade it.")
+    return fields

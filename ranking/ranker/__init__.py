@@ -1,0 +1,1 @@
+"""The two-stage ranker: sources propose candidates, and boosters order them."""

@@ -1,0 +1,124 @@
+"""Who answers for a fitted ranker: its boosters or, if they are no better, one of its sources."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol, Self
+
+import numpy as np
+
+from datamodules.events import Events, Queries
+from datamodules.vocabulary import NO_ITEM
+from ranking.boosters.ensemble import BoosterEnsemble
+from ranking.features.archive import Archive, Period
+from ranking.ranker.candidates import columns_of
+from ranking.ranker.config import RankerConfig
+from ranking.ranker.pipeline import RankingPipeline
+from ranking.ranker.rare_boost import Rarity
+from ranking.ranker.state import RankerState
+from zoo.config import ModelConfig
+from zoo.contract import Model
+from zoo.topk import Catalogue, Ranking
+
+EVENTS_FILE = "events.safetensors"
+
+
+class Answerer(Protocol):
+    """The part of the model contract that a ranker hands on."""
+
+    @property
+    def floor(self) -> float: ...
+
+    @property
+    def reads_unseen(self) -> bool: ...
+
+    def top_k(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking: ...
+
+    def score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray: ...
+
+    def refit_config(self) -> ModelConfig: ...
+
+    def needs(self) -> set[str]: ...
+
+    def prefers(self) -> set[str]: ...
+
+
+@dataclass(frozen=True)
+class BoostedAnswerer:
+    """A score is about the probability of being the next item, given that it is a candidate. Other items score 0."""
+
+    pipeline: RankingPipeline
+    ensemble: BoosterEnsemble
+    state: RankerState
+    floor: float = 0.0
+    reads_unseen: bool = False
+
+    def top_k(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking:
+        """A filter acts after the ranking, or it would change the features of the candidates that it leaves."""
+        unfiltered = self.pipeline.catalogue.only(queries.existing)
+        catalogue = unfiltered.only(allowed)
+        candidates = self._rank(queries)
+        ranking = catalogue.best(queries.history, candidates.items, candidates.scores, k)
+        short = np.flatnonzero(ranking.items[:, -1] == NO_ITEM)
+        if len(short) and not np.array_equal(catalogue.offered, unfiltered.offered):
+            refilled = self._with_reserves(queries.take(short), candidates.take(short), k, catalogue)
+            ranking.items[short] = refilled.items
+            ranking.scores[short] = refilled.scores
+        return ranking
+
+    def score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
+        items, scores = self._rank(queries)
+        columns = columns_of(candidates, items, self.pipeline.archive.events.n_items)
+        return np.where(columns >= 0, np.take_along_axis(scores, columns, axis=1), self.floor)
+
+    def refit_config(self) -> ModelConfig:
+        """The boosters have won, so a refit keeps no query from them."""
+        sources = {
+            name: source.model_copy(update={"model": self.pipeline.sources[name].refit_config()})
+            for name, source in self.pipeline.retrieval.sources.items()
+        }
+        return self.pipeline.config.model_copy(update={"sources": sources, "fallback": False, "check_share": 0.0})
+
+    def needs(self) -> set[str]:
+        needs = {field for source in self.pipeline.sources.values() for field in source.needs()}
+        saw_bare_queries = not needs and self.pipeline.config.sampling.bare_share
+        return needs if saw_bare_queries else needs | set(self.state.fields)
+
+    def prefers(self) -> set[str]:
+        prefers = {field for source in self.pipeline.sources.values() for field in source.prefers()}
+        return (prefers | set(self.state.fields)) - self.needs()
+
+    def save(self, folder: Path) -> None:
+        self.pipeline.archive.events.save(folder / EVENTS_FILE)
+        self.ensemble.save(folder)
+
+    @classmethod
+    def load(
+        cls, folder: Path, config: RankerConfig, state: RankerState, sources: dict[str, Model], repeats: bool
+    ) -> Self:
+        archive = _archive_of(Events.load(folder / EVENTS_FILE), state.period)
+        pipeline = RankingPipeline(config, sources, archive, repeats)
+        return cls(pipeline, BoosterEnsemble.load(config, state.columns, folder), state)
+
+    def _rank(self, queries: Queries) -> Ranking:
+        items, scores = self.pipeline.rank(queries, self.ensemble)
+        rarity = Rarity.of(self.pipeline, queries, items, self.state.median_degrees)
+        return Ranking(items, scores * rarity.factors(self.pipeline.config.adjustment))
+
+    def _with_reserves(self, queries: Queries, candidates: Ranking, k: int, filtered: Catalogue) -> Ranking:
+        """The candidates that a filter leaves, then the sources' choice of the other items that it allows."""
+        reserves = self.pipeline.reserves(queries, filtered)
+        reserves[columns_of(reserves, candidates.items, len(filtered.counts)) >= 0] = NO_ITEM
+        # Negative scores keep the reserves in their order and behind every candidate. They are shown as the floor.
+        behind = np.broadcast_to(-1.0 - np.arange(reserves.shape[1]), reserves.shape)
+        items = np.hstack([candidates.items, reserves])
+        items, scores = filtered.best(queries.history, items, np.hstack([candidates.scores, behind]), k)
+        return Ranking(items, np.where(items == NO_ITEM, scores, scores.clip(min=self.floor)))
+
+
+def _archive_of(events: Events, period: Period | None) -> Archive:
+    """A ranker that was saved without a period went by its oldest and its newest event."""
+    if period:
+        return Archive(events, period)
+    start = int(events.times.min())
+    end = int(events.times.max())
+    return Archive(events, replace(Period.of(events), start=start, end=end, span=end - start), as_in_0_2=True)

@@ -1,0 +1,138 @@
+"""The two-stage ranker: sources propose candidates, and boosted trees order them."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from datamodules.events import Events, Queries
+from ranking.boosters.ensemble import MIN_TARGETS, BoosterEnsemble
+from ranking.boosters.screening import screen
+from ranking.ranker.answerers import Answerer, BoostedAnswerer
+from ranking.ranker.config import Adjustment, RankerConfig
+from ranking.ranker.queries import query_fields
+from ranking.ranker.state import Comparison, RankerState
+from ranking.ranker.training import InnerStage, SampledRows, fit_inner_stage
+from ranking.ranker.validation import rare_curve, source_scores, validation_parts
+from zoo.budget import Shares
+from zoo.config import ModelConfig
+from zoo.contract import Context, Model
+from zoo.topk import Catalogue, Ranking
+
+
+class Ranker(Model[RankerConfig]):
+    """Its parts are its sources, fitted on all events. `_fit` shows the whole training in order.
+
+    It falls back on its best source in two cases: there are too few training rows to learn from; or the spec says
+    `fallback`, and the boosters do not beat that source on validation queries.
+    """
+
+    state_type = RankerState
+    state: RankerState
+    boosted: BoostedAnswerer | None = None
+    """None once a source answers instead."""
+
+    def _fit(self, events: Events, context: Context) -> None:
+        state = self.state
+        inner = fit_inner_stage(self.config, events, context)
+        with self._timing("training rows"):
+            sampled = inner.sample_rows(context)
+            rows = sampled.joined()
+        state.recall = sampled.recall
+        state.training_queries = int(rows.labels.sum())
+
+        pipeline = inner.refit(events, "final", context)
+        self.parts = dict(pipeline.sources)
+
+        if state.training_queries >= MIN_TARGETS:
+            state.columns, state.screening = screen(rows, self.config.screen)
+        if not state.columns:
+            scores = source_scores(inner.pipeline, [inner.queries.remaining], context.metric)
+            self._fall_back(max(scores, key=scores.__getitem__), "has too little to learn from", context)
+            return
+
+        with self._timing("boosters"):
+            budget = context.budget.part(Shares.BOOSTERS / len(inner.queries.training))
+            ensemble = BoosterEnsemble.train(self.config, state.columns, rows, context, budget)
+        state.importances = ensemble.importances()
+        state.median_degrees = inner.medians
+        state.fields = query_fields(events, inner.queries.remaining.queries)
+        state.period = pipeline.archive.period
+        state.completed = min(sampled.completed, ensemble.completed)
+        self.boosted = BoostedAnswerer(pipeline, ensemble, state)
+
+        with self._timing("checks"):
+            self._compare_with_sources(inner, sampled, ensemble, context)
+
+    def _compare_with_sources(
+        self, inner: InnerStage, sampled: SampledRows, ensemble: BoosterEnsemble, context: Context
+    ) -> None:
+        metric = context.metric
+        parts = validation_parts(inner, sampled, ensemble, context)
+        if not parts:
+            return
+        self.state.rare_curve = rare_curve(inner, parts, metric)
+        own = self.state.rare_curve[0][str(metric)]
+        sources = source_scores(inner.pipeline, [part.held_out for part in parts], metric)
+        self.state.checks = Comparison(ranker=own, sources=sources)
+
+        best = max(sources, key=sources.__getitem__)
+        # An adjustment asks for something other than accuracy, which a source alone cannot give.
+        may_fall_back = self.config.fallback and self.config.adjustment == Adjustment()
+        if may_fall_back and sources[best] >= own:
+            figures = f"{metric} {own:.4f} against {sources[best]:.4f}"
+            self._fall_back(best, f"does not beat its best source on validation ({figures})", context)
+
+    def _fall_back(self, source: str, reason: str, context: Context) -> None:
+        self.boosted = None
+        self.state.fallback = source
+        self.state.fallback_reason = f"The ranker {reason}, so the source {source!r} answers in its place."
+        context.say(self.state.fallback_reason)
+
+    @contextmanager
+    def _timing(self, step: str) -> Iterator[None]:
+        started = time.time()
+        yield
+        self.state.own_seconds[step] = round(time.time() - started, 2)
+
+    @property
+    def answerer(self) -> Answerer:
+        return self.boosted or self.parts[str(self.state.fallback)]
+
+    @property
+    def floor(self) -> float:  # type: ignore[override]
+        return self.answerer.floor
+
+    @property
+    def reads_unseen(self) -> bool:  # type: ignore[override]
+        return self.answerer.reads_unseen
+
+    def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
+        return self.answerer.top_k(queries, k, None if catalogue is self.catalogue else catalogue.offered)
+
+    def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
+        return self.answerer.score(queries, candidates)
+
+    def refit_config(self) -> ModelConfig:
+        return self.answerer.refit_config()
+
+    def needs(self) -> set[str]:
+        return self.answerer.needs()
+
+    def prefers(self) -> set[str]:
+        return self.answerer.prefers()
+
+    def members(self) -> dict[str, Model]:
+        """The sources that can answer alone."""
+        alone = [name for name, source in self.config.sources.items() if source and source.reads == "history"]
+        return {name: self.parts[name] for name in alone if name in self.parts}
+
+    def save(self, folder: Path) -> None:
+        if self.boosted:
+            self.boosted.save(folder)
+
+    def load(self, folder: Path) -> None:
+        if not self.state.fallback:
+            self.boosted = BoostedAnswerer.load(folder, self.config, self.state, self.parts, self.catalogue.repeats)

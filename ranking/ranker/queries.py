@@ -1,0 +1,86 @@
+"""How the queries of a ranker's inner fold are shared out, so that nothing is judged on what it learned from."""
+
+from dataclasses import replace
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from datamodules.events import Events, HeldOut, Queries
+from datamodules.layout import layout_of
+from datamodules.options import TIME
+from datamodules.utils.hashing import hash64
+from datamodules.validation.metrics import MAX_VALIDATION_QUERIES
+from ranking.ranker.config import RankerConfig
+from zoo.topk import Catalogue
+
+STOPPING_SHARE = 0.2
+MIN_KEPT_BACK = 1000
+"""If `check_share` gives fewer validation queries than this, cross-validation takes its place."""
+MAX_KEPT_BACK = 5000
+CROSS_VALIDATION_PARTS = 3
+
+
+class Purpose(IntEnum):
+    """Each use of the queries has draws of its own."""
+
+    VALIDATION = 3
+    BARE = 4
+    STOPPING = 5
+
+
+class QuerySets(NamedTuple):
+    """The queries by their use. All those of one sequence have the same."""
+
+    stopping: HeldOut
+    """The sources stop early on these. A source looks too good on the queries that chose its epoch."""
+    remaining: HeldOut
+    """All the others, which `training` and `validation` are taken from."""
+    training: list[HeldOut]
+    """The boosters learn from these."""
+    validation: list[HeldOut]
+    """The ranker is compared with its sources on these."""
+    cross_validates: bool
+    """Then both lists hold the same parts, and each part is scored by boosters that learned from the others."""
+
+    @classmethod
+    def of(cls, held_out: HeldOut, config: RankerConfig, seed: int, sources_stop_early: bool) -> Self:
+        stopping = remaining = held_out
+        draws = draws_for(Purpose.STOPPING, held_out, seed)
+        stops = draws <= np.quantile(draws, min(STOPPING_SHARE, MAX_VALIDATION_QUERIES / len(held_out)))
+        if sources_stop_early and not stops.all():
+            stopping = _where(held_out, stops)
+            remaining = _where(held_out, ~stops)
+
+        draws = draws_for(Purpose.VALIDATION, remaining, seed)
+        if config.fallback and config.check_share * len(remaining) < MIN_KEPT_BACK:
+            numbers = np.floor(draws * CROSS_VALIDATION_PARTS)
+            parts = [_where(remaining, numbers == number) for number in range(CROSS_VALIDATION_PARTS)]
+            return cls(stopping, remaining, parts, parts, cross_validates=True)
+        kept_back = draws < min(config.check_share, MAX_KEPT_BACK / len(remaining))
+        training = [_where(remaining, ~kept_back)]
+        return cls(stopping, remaining, training, [_where(remaining, kept_back)], cross_validates=False)
+
+
+def draws_for(purpose: Purpose, held_out: HeldOut, seed: int) -> np.ndarray:
+    """A number from 0 to 1 for each query, which depends on its sequence."""
+    return hash64(held_out.queries.history.keys, seed + 100 * purpose) / 2.0**63
+
+
+def answerable(held_out: HeldOut, catalogue: Catalogue) -> HeldOut:
+    """The queries as a model is handed them: without unknown items, and only if a history is left."""
+    history = catalogue.known_in(held_out.queries.history)
+    known = replace(held_out, queries=replace(held_out.queries, history=history))
+    return _where(known, history.lengths > 0)
+
+
+def query_fields(events: Events, queries: Queries) -> list[str]:
+    """What the features read of such queries, beyond their items."""
+    if not events.timed:
+        return []
+    coming = [name for name in (TIME, *layout_of(events).query_fields) if name in queries.coming]
+    return [TIME, *(f"coming.{name}" for name in coming)]
+
+
+def _where(held_out: HeldOut, keep: np.ndarray) -> HeldOut:
+    return held_out.take(np.flatnonzero(keep))

@@ -1,0 +1,126 @@
+"""The first half of a ranker's fit: its sources on an inner fold, the training rows, its sources on all events."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from datamodules.errors import OutOfTime
+from datamodules.events import Events, HeldOut
+from datamodules.validation.splits import sample
+from ranking.boosters.training_rows import TrainingRows
+from ranking.features.archive import Archive, Period
+from ranking.ranker.config import RankerConfig
+from ranking.ranker.pipeline import RankingPipeline
+from ranking.ranker.queries import QuerySets
+from ranking.ranker.rare_boost import median_degrees
+from ranking.ranker.row_sampling import ALL_SOURCES, ASKED, PLANNED, RowSampler
+from zoo.budget import Budget, Shares
+from zoo.config import ModelConfig
+from zoo.contract import Context, Model
+
+
+@dataclass(frozen=True)
+class SampledRows:
+    """The training rows of all inner folds."""
+
+    parts: list[TrainingRows]
+    """One for each of `QuerySets.training`, then one for each deeper fold."""
+    recall: dict[str, float]
+    """The share of the first fold's targets that each source proposed."""
+    completed: float
+    """The share of the planned queries that there was time for."""
+
+    def joined(self, without: int | None = None) -> TrainingRows:
+        parts = [part for number, part in enumerate(self.parts) if number != without]
+        return parts[0] if len(parts) == 1 else TrainingRows.join(parts)
+
+
+@dataclass(frozen=True)
+class InnerStage:
+    """The sources as fitted on the first inner fold, and all that is decided there."""
+
+    pipeline: RankingPipeline
+    queries: QuerySets
+    medians: list[float]
+    """Of the targets' popularity, for `Rarity`."""
+    sources_budget: Budget
+    """For all fits of the sources, later ones included."""
+
+    def sample_rows(self, context: Context) -> SampledRows:
+        """From this fold's training queries, and from deeper folds while `sampling.levels` and `queries` allow."""
+        sampling = self.pipeline.config.sampling
+        sampler = RowSampler(self.pipeline, self.medians, context)
+        limit = sampling.queries // len(self.queries.training)
+        chosen = [sample(part, limit, context.seed) for part in self.queries.training]
+        parts = []
+        tally = Counter[str]()
+        for held_out in chosen:
+            rows, own_tally = sampler.rows_for(held_out)
+            parts.append(rows)
+            tally.update(own_tally)
+        completed = float(tally[ASKED] / tally[PLANNED]) if tally[PLANNED] else 1.0
+
+        room = sampling.queries - sum(map(len, chosen))
+        events = self.pipeline.archive.events
+        for level in range(2, sampling.levels + 1):
+            if room <= 0:
+                break
+            if self.sources_budget.is_spent:
+                completed *= (level - 1) / sampling.levels
+                break
+            fold = context.ranker_fold(events)
+            events = fold.visible
+            held_out = sample(fold.held_out, room, context.seed)
+            deeper = self.refit(events, f"inner {level}", context, fits_left=sampling.levels + 2 - level)
+            parts.append(RowSampler(deeper, self.medians, context).rows_for(held_out)[0])
+            room -= len(held_out)
+
+        names = [*self.pipeline.retrieval.proposing, ALL_SOURCES]
+        recall = {name: float(tally[name] / max(tally[ASKED], 1)) for name in names}
+        return SampledRows(parts, recall, completed)
+
+    def refit(self, events: Events, label: str, context: Context, fits_left: int = 1) -> RankingPipeline:
+        """The same sources, with the epochs that they chose here, on other events."""
+        configs = {name: source.refit_config() for name, source in self.pipeline.sources.items()}
+        budget = self.sources_budget.at_least(Shares.LATE_SOURCES * context.budget.seconds).part(1 / fits_left)
+        sources = _fit_sources(configs, events, label, context, budget, stopping=None)
+        archive = Archive(events, self.pipeline.archive.period.moved_to(events))
+        return RankingPipeline(self.pipeline.config, sources, archive, context.repeats)
+
+
+def fit_inner_stage(config: RankerConfig, events: Events, context: Context) -> InnerStage:
+    """Holds out the queries that the boosters will learn from, and fits the sources on the rest."""
+    fold = context.ranker_fold(events)
+    has = {None: True, "content": bool(events.content), "times": events.timed}
+    configs = {name: source.model for name, source in config.sources.items() if source and has[source.needs]}
+    sources_stop_early = any(source.needs_validation for source in configs.values())
+    queries = QuerySets.of(fold.held_out, config, context.seed, sources_stop_early)
+
+    sources_budget = context.budget.part(Shares.SOURCES)
+    budget = sources_budget.part(1 / (config.sampling.levels + 1))
+    sources = _fit_sources(configs, fold.visible, "inner 1", context, budget, queries.stopping)
+    pipeline = RankingPipeline(config, sources, Archive(fold.visible, Period.of(fold.visible)), context.repeats)
+    if not any(source.reads == "history" for source in pipeline.retrieval.proposing.values()):
+        raise OutOfTime("The time limit leaves the ranker no source of candidates.")
+    return InnerStage(pipeline, queries, median_degrees(pipeline, queries.remaining), sources_budget)
+
+
+def _fit_sources(
+    configs: Mapping[str, ModelConfig],
+    events: Events,
+    label: str,
+    context: Context,
+    budget: Budget,
+    stopping: HeldOut | None,
+) -> dict[str, Model]:
+    """A first fit gets queries to stop on, and leaves out a source that has no time. Without them it is a refit."""
+    sources = {}
+    for name, own_budget in budget.for_models(configs):
+        config = configs[name]
+        validation = stopping if config.needs_validation else None
+        with suppress(OutOfTime):
+            sources[name] = context.fit(
+                f"{name} ({label})", config, events, validation=validation, budget=own_budget, refit=stopping is None
+            )
+    return sources

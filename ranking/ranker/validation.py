@@ -1,0 +1,80 @@
+"""A ranker measured on queries that its boosters never saw: against its sources, and for each `rare_boost`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.events import HeldOut
+from datamodules.validation.metrics import Metric, ranks_of
+from ranking.boosters.ensemble import MIN_TARGETS, BoosterEnsemble
+from ranking.ranker.pipeline import RankingPipeline
+from ranking.ranker.queries import answerable
+from ranking.ranker.rare_boost import BOOSTS, Rarity
+from ranking.ranker.training import InnerStage, SampledRows
+from zoo.budget import Shares
+from zoo.contract import Context
+
+
+class ValidationPart(NamedTuple):
+    """Queries, with boosters that did not learn from them."""
+
+    held_out: HeldOut
+    ensemble: BoosterEnsemble
+
+
+def validation_parts(
+    inner: InnerStage, rows: SampledRows, ensemble: BoosterEnsemble, context: Context
+) -> list[ValidationPart]:
+    """Under cross-validation each part gets boosters of its own. Otherwise the ranker's `ensemble` serves."""
+    parts = []
+    for number, queries in enumerate(inner.queries.validation):
+        held_out = answerable(queries, inner.pipeline.catalogue)
+        if not len(held_out):
+            continue
+        if not inner.queries.cross_validates:
+            parts.append(ValidationPart(held_out, ensemble))
+            continue
+        others = rows.joined(without=number)
+        if others.labels.sum() >= MIN_TARGETS:
+            budget = context.budget.part(Shares.BOOSTERS / (len(inner.queries.validation) - number))
+            own = BoosterEnsemble.train(ensemble.config, ensemble.columns, others, context, budget, reports=False)
+            parts.append(ValidationPart(held_out, own))
+    return parts
+
+
+def source_scores(pipeline: RankingPipeline, parts: Sequence[HeldOut], metric: Metric) -> dict[str, float]:
+    """The metric of each source that can answer alone."""
+    targets = np.concatenate([part.targets for part in parts])
+    scores = {}
+    for name, source in pipeline.retrieval.sources.items():
+        if source.reads == "history":
+            lists = [pipeline.sources[name].top_k(part.queries, metric.k).items for part in parts]
+            scores[name] = metric.of(np.vstack(lists), targets)
+    return scores
+
+
+def rare_curve(inner: InnerStage, parts: Sequence[ValidationPart], metric: Metric) -> list[dict[str, float]]:
+    """The ranker's metric for each `rare_boost`, overall and where the target is rare. The first has no boost."""
+    pipeline = inner.pipeline
+    adjustment = pipeline.config.adjustment
+    gains: dict[float, list[np.ndarray]] = {boost: [] for boost in sorted({*BOOSTS, adjustment.rare_boost})}
+    rare_parts = []
+    for held_out, ensemble in parts:
+        queries = held_out.queries
+        rare_parts.append(Rarity.of(pipeline, queries, held_out.targets[:, None], inner.medians).is_rare[:, 0])
+        items, scores = pipeline.rank(queries, ensemble)
+        rarity = Rarity.of(pipeline, queries, items, inner.medians)
+        for boost, own_gains in gains.items():
+            factors = rarity.factors(adjustment.model_copy(update={"rare_boost": boost}))
+            best = pipeline.catalogue.best(queries.history, items, scores * factors, metric.k)
+            pipeline.catalogue.fill(queries.history, best, 0)
+            own_gains.append(metric.gains(ranks_of(best.items, held_out.targets)))
+
+    is_rare = np.concatenate(rare_parts)
+    curve = []
+    for boost, own_gains in gains.items():
+        joined = np.concatenate(own_gains)
+        on_rare = joined[is_rare].sum() / max(is_rare.sum(), 1)
+        curve.append({"rare_boost": boost, str(metric): float(joined.mean()), f"rare_{metric}": float(on_rare)})
+    return curve

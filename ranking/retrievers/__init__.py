@@ -1,0 +1,1 @@
+"""Models that count: popularity, transitions, Item CF and content neighbours."""

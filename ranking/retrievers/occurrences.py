@@ -1,0 +1,51 @@
+"""The events of a log by item: the index that counting goes through."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.events import Events
+from datamodules.utils.arrays import offsets_of
+from datamodules.utils.threads import kernel
+
+
+class Occurrences(NamedTuple):
+    """Item `i` has its events at `rows[starts[i]:starts[i + 1]]` of the log, whose columns come along."""
+
+    starts: np.ndarray
+    rows: np.ndarray
+    owners: np.ndarray
+    """The sequence of each entry of `rows`."""
+    offsets: np.ndarray
+    items: np.ndarray
+    times: np.ndarray
+
+    @classmethod
+    def of(cls, events: Events, order: np.ndarray | None = None) -> "Occurrences":
+        """Each item's events stand in the log's order, or in the one given."""
+        starts = offsets_of(events.counts)
+        rows = _group(events.items, np.arange(len(events)) if order is None else order, starts)
+        return cls(starts, rows, events.owners[rows], events.offsets, events.items, events.times)
+
+    def sequence_counts(self) -> np.ndarray:
+        """The number of distinct sequences that hold each item."""
+        return _count_sequences(self.offsets, self.items, len(self.starts) - 1)
+
+
+@kernel
+def _group(items: np.ndarray, order: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    rows, free = np.empty_like(order), starts.copy()
+    for row in order:
+        rows[free[items[row]]] = row
+        free[items[row]] += 1
+    return rows
+
+
+@kernel
+def _count_sequences(offsets: np.ndarray, items: np.ndarray, n_items: int) -> np.ndarray:
+    counts, seen_in = np.zeros(n_items, np.int64), np.full(n_items, -1)
+    for sequence in range(len(offsets) - 1):
+        for item in items[offsets[sequence] : offsets[sequence + 1]]:
+            counts[item] += seen_in[item] != sequence
+            seen_in[item] = sequence
+    return counts

@@ -1,0 +1,90 @@
+"""Second-order similarities: how strongly two items are joined through a third."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.events import Events
+from datamodules.utils.threads import kernel
+from ranking.retrievers.neighbour_table import Neighbours, row_of
+
+MEASURES = ("common", "resource", "adamic_adar", "hub_promoted", "hub_depressed", "leicht")
+LINKS_PER_ITEM = 40
+
+
+class Links(NamedTuple):
+    """Each item's strongest neighbours."""
+
+    table: Neighbours
+    mutual: np.ndarray
+    """Whether each entry's reverse is in the table too."""
+    strengths: np.ndarray
+    """The sum of each item's weights, but at least the weakest of all weights, as it is a divisor."""
+
+    @classmethod
+    def of(cls, neighbours: Neighbours, limit: int = LINKS_PER_ITEM) -> "Links":
+        table = neighbours.strongest(limit)
+        owners = np.repeat(np.arange(len(table.sizes)), table.sizes)
+        strengths = np.bincount(owners, table.weights, len(table.sizes)).clip(min=table.weights.min(initial=1))
+        return cls(table, _find_mutual(table), strengths)
+
+    def measures(self, history: Events, weights: np.ndarray, candidates: np.ndarray) -> dict[str, np.ndarray]:
+        """Each measure between the history's items i and a candidate j, in a weighted sum over the history.
+
+        With W the weights, s the strengths, and z every item with links i -> z, z -> i and z -> j:
+        `common` sums W_iz W_zj; `resource` divides each term by s_z, and `adamic_adar` by ln(1 + s_z);
+        the others divide `common` by min(s_i, s_j), max(s_i, s_j) and s_i s_j.
+        """
+        sums = np.zeros((*candidates.shape, len(MEASURES)), np.float32)
+        _measure(self, history.offsets, history.items, weights, candidates, sums)
+        return dict(zip(MEASURES, np.moveaxis(sums, -1, 0), strict=True))
+
+
+@kernel
+def mark(columns: np.ndarray, candidates: np.ndarray, on: bool) -> None:
+    """Writes each candidate's column into a dense row over the items, or wipes it with -1 again."""
+    for column in range(len(candidates)):
+        if candidates[column] >= 0:
+            columns[candidates[column]] = column if on else -1
+
+
+@kernel
+def _find_mutual(table: Neighbours) -> np.ndarray:
+    mutual = np.zeros(len(table.items), np.bool_)
+    for item in range(len(table.sizes)):
+        for entry in range(table.starts[item], table.starts[item] + table.sizes[item]):
+            for other in row_of(table, table.items[entry])[0]:
+                mutual[entry] |= other == item
+    return mutual
+
+
+@kernel
+def _measure(
+    links: Links,
+    offsets: np.ndarray,
+    history: np.ndarray,
+    weights: np.ndarray,
+    candidates: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    table, strengths = links.table, links.strengths
+    columns = np.full(len(strengths), -1, np.int32)
+    for query in range(len(candidates)):
+        mark(columns, candidates[query], True)
+        for place in range(offsets[query], offsets[query + 1]):
+            item = history[place]
+            for entry in range(table.starts[item], table.starts[item] + table.sizes[item]):
+                if not links.mutual[entry]:
+                    continue
+                between = table.items[entry]
+                first, own, middle = weights[place] * table.weights[entry], strengths[item], strengths[between]
+                ends, seconds = row_of(table, between)
+                damped = np.log1p(middle)
+                for end in range(len(ends)):
+                    if columns[ends[end]] >= 0 and ends[end] != item:
+                        path, far = first * seconds[end], strengths[ends[end]]
+                        for measure, divisor in enumerate(
+                            (1.0, middle, damped, min(own, far), max(own, far), own * far)
+                        ):
+                            sums[query, columns[ends[end]], measure] += path / divisor
+        mark(columns, candidates[query], False)

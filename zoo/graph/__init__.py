@@ -1,1 +1,0 @@
-"""Item embeddings from random walks: node2vec and DeepWalk."""
