@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python cli.py fit --model xlnet_smf
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -rs -n 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -26,7 +26,7 @@ WRITERS = [RECOMMEND, SCORE, "export --run vectors", "report --runs run"]
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
-    folder, frame = tmp_path_factory.mktemp("outputs"), clicks(40)
+    folder, frame = tmp_path_factory.mktemp("outputs"), clicks(150)
     frame.to_csv(folder / "log.csv", index=False)
     run = nextstop.fit("popularity", frame, out=folder / "run", quiet=True)
     nextstop.fit("sasrec", frame, out=folder / "vectors", epochs=1, split="none", quiet=True)
@@ -151,7 +151,7 @@ def test_a_sweep_replaces_its_results_and_does_not_write_into_them():
     names = ["best.yaml", "trials.csv", "sweep.json"]
     for name in names:
         os.link(Path("study", name), name)
-    nextstop.sweep("transitions", clicks(40), trials=3, out="study", quiet=True)
+    nextstop.sweep("transitions", clicks(150), trials=3, out="study", quiet=True)
     assert not any(Path("study", name).samefile(name) for name in names)
     assert len(pd.read_csv("study/trials.csv")) == 3
 

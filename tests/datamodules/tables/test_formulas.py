@@ -76,7 +76,7 @@ def test_only_csv_is_escaped(tmp_path):
 def test_a_sweeps_trials_and_curves_stay_text(tmp_path):
     spec = "{extends: transitions, search: {description: {choices: ['=1+1', \"\\r@a\"]}}}"
     (tmp_path / "spec.yaml").write_text(spec)
-    nextstop.sweep(tmp_path / "spec.yaml", clicks(40), trials=6, out=tmp_path / "study", quiet=True)
+    nextstop.sweep(tmp_path / "spec.yaml", clicks(150), trials=6, out=tmp_path / "study", quiet=True)
     Monitor(tmp_path / "study" / "logs", quiet=True).report("=stage", 1, {"@name": -0.5})
     assert rows_of(tmp_path / "study" / "logs" / "curves.csv")[-1] == ["'=stage", "1", "'@name", "-0.5"]
     assert {cell for row in rows_of(tmp_path / "study" / "trials.csv") for cell in row} >= {"'=1+1", "'\r@a"}

@@ -20,7 +20,7 @@ from tests.support import ROOT, clicks, command
 FRAME = clicks()
 PLUGIN = """
 import numpy as np
-from ranking.blends.config import PopularityConfig
+from ranking.retrievers.config import PopularityConfig
 from ranking.retrievers.popularity import Popularity
 {top}
 

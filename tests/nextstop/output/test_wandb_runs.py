@@ -90,10 +90,10 @@ def test_a_failure_in_mid_run_is_only_a_warning(tmp_path, capsys):
 
 
 FIT = """
-import nextstop.tracking
+import nextstop.output.wandb_runs
 from tests.support import clicks
 
-nextstop.tracking.UPLOAD_SECONDS = 2
+nextstop.output.wandb_runs.UPLOAD_SECONDS = 2
 nextstop.fit("popularity", clicks(40), split="folds", folds=2, wandb="online", out="run", quiet=True)
 """
 
@@ -117,7 +117,7 @@ def test_an_outage_from_the_start_is_waited_for_once_and_a_sweep_goes_on_offline
 
 @pytest.mark.parametrize("before", ["wandb.init(mode='offline')", "os.environ['WANDB_MODE'] = 'offline'"])
 def test_a_login_is_seen_whatever_the_caller_does_with_wandb(environment, tmp_path, before):
-    code = f"import os, wandb, nextstop.tracking; {before}; nextstop.tracking.check_login('online')"
+    code = f"import os, wandb, nextstop.output.wandb_runs; {before}; nextstop.output.wandb_runs.check_login('online')"
     status, said = python(code, tmp_path, environment)
     assert status == 0, said
     del environment["WANDB_API_KEY"]

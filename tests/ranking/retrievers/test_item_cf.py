@@ -13,6 +13,7 @@ from ranking.retrievers.item_cf_kernels import similar_items
 from ranking.retrievers.neighbour_table import Neighbours, keep_strongest, row_of
 from ranking.retrievers.second_order import MEASURES, Links
 from tests.generated import random_events
+from zoo.budget import Budget
 from zoo.vectors.model import unit_rows
 
 SCALE = 50
@@ -75,7 +76,7 @@ def test_retrieval_equals_its_formula_and_drops_the_history():
     events = replace(events, content={"text": random_vectors(2, 80, 4)})
     content = {"text": 1, "image": 1}
     model = ItemCF(ItemCFConfig(time_scale=SCALE / 1e9, rarity_floor=0.2, novelty_floor=0.5, content=content))
-    model.fit(events, SimpleNamespace(repeats=False))
+    model.fit(events, SimpleNamespace(repeats=False, budget=Budget()))
     similarity = plain_similarity(events) * (1 + events.content["text"] @ events.content["text"].T) / 2
     debuts = np.array([events.times[events.items == item].min(initial=10**6) for item in range(80)])
     scores, best = model.score(Queries(events), np.tile(np.arange(80), (40, 1))), model.top_k(Queries(events), 5)
