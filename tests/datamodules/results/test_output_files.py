@@ -174,7 +174,7 @@ def test_pipes_are_written_into():
     os.mkfifo("fifo")
     with os.fdopen(os.open("fifo", os.O_RDONLY | os.O_NONBLOCK)) as fifo:
         execute(SCORE, "fifo")
-        assert json.load(fifo)["queries"] == 40
+        assert json.load(fifo)["queries"] == 150
 
 
 def test_standard_output_that_is_appended_to_a_file_keeps_what_it_held():
