@@ -1,4 +1,4 @@
-"""Which column plays which part: the flags, or else the usual names."""
+"""Which column is the sequence, the item, the time and the user: by the flags, or else by the usual names."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,11 +12,12 @@ ROW_ORDER = "none"
 
 
 def _spellings(plain: str, with_id: str) -> list[str]:
-    """Words in `with_id` mean too many things to be taken alone."""
-    return [word + ending for word in plain.split() for ending in ("id", "")] + [f"{w}id" for w in with_id.split()]
+    """Each word of `plain` with and without "id". Those of `with_id` are too vague alone, so they always get it."""
+    names = [word + ending for word in plain.split() for ending in ("id", "")]
+    return names + [f"{word}id" for word in with_id.split()]
 
 
-# Folded, and the likeliest first.
+# The usual names, as `normalised` spells them, and the likeliest first.
 SESSIONS = _spellings("session utrip trip sequence", "seq traj trajectory journey visit")
 USERS = _spellings("user customer visitor", "u client member shopper reviewer person account")
 GOODS = _spellings("item product sku asin poi", "i")
@@ -42,6 +43,7 @@ def normalised(name: object) -> str:
 
 
 def is_row_number(name: str) -> bool:
+    """Whether this is the name that an exported index gets."""
     return normalised(name) in ("", "index", "unnamed0")
 
 
@@ -51,12 +53,12 @@ def words_of(name: str) -> list[str]:
 
 
 def find(columns: Iterable[str], *names: str) -> str | None:
-    """The column that goes by the first of these names that any does."""
+    """The column with the first of these names that any column has. An exact match beats a normalised one."""
     columns = list(columns)
     for name in names:
-        found = [column for column in columns if column == name] or [
-            c for c in columns if normalised(c) == normalised(name)
-        ]
+        found = [column for column in columns if column == name]
+        if not found:
+            found = [column for column in columns if normalised(column) == normalised(name)]
         if len(found) > 1:
             raise UsageError(f"{len(found)} columns are named {name!r}. Rename all but one.")
         if found:
@@ -65,11 +67,14 @@ def find(columns: Iterable[str], *names: str) -> str | None:
 
 
 def listed(columns: Iterable[str], limit: int = 30) -> str:
+    """The first `limit` names in quotes, for a message."""
     names = [repr(column[:40]) for column in columns]
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+    shown = ", ".join(names[:limit])
+    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
 
 
 def need(columns: Iterable[str], name: str, purpose: str) -> str:
+    """Like `find`, but a missing column is an error that says what it is needed for."""
     column = find(columns, name)
     if column is None:
         raise UsageError(f"There is no column {name!r} ({purpose}). The columns are {listed(columns)}.")
@@ -84,6 +89,8 @@ def flagged(options: DataOptions) -> list[str]:
 
 @dataclass(frozen=True)
 class Roles:
+    """The names of the columns that give an event's sequence, item, time and user."""
+
     sequence: str
     item: str
     times: list[str]
@@ -95,14 +102,19 @@ class Roles:
 
     @classmethod
     def of(cls, columns: Sequence[str], options: DataOptions) -> "Roles":
+        """Takes the columns that the flags name, and guesses the others from their names."""
+
         def named(flag: str) -> str | None:
             name = getattr(options, flag)
             return need(columns, name, f"--{flag}") if name else None
 
-        sequence, item, user = named("sequence"), named("item"), named("user")
+        sequence = named("sequence")
+        item = named("item")
+        user = named("user")
         free = [column for column in columns if column not in (sequence, item, user)]
         if options.session_gap:
-            sequence = user = user or sequence or find(free, *USERS, *SESSIONS)
+            user = user or sequence or find(free, *USERS, *SESSIONS)
+            sequence = user
         sequence = sequence or find(free, *SESSIONS) or user or find(free, *USERS)
         item = item or _usual_item([column for column in free if column != sequence], sequence)
         if sequence is None or item is None:
@@ -111,11 +123,14 @@ class Roles:
         if sequence == item:
             raise UsageError(f"The column {item!r} cannot be both the sequence and the item.")
         if options.time:
-            return cls(sequence, item, [need(columns, name, "--time") for name in time_names(columns, options)], user)
-        return cls(sequence, item, _usual_times([column for column in free if column not in (sequence, item)]), user)
+            times = [need(columns, name, "--time") for name in time_names(columns, options)]
+        else:
+            times = _usual_times([column for column in free if column not in (sequence, item)])
+        return cls(sequence, item, times, user)
 
 
 def time_names(columns: Sequence[str], options: DataOptions) -> list[str]:
+    """The columns that --time names. It is split at commas, unless a column has that whole name."""
     if not options.time or options.time == ROW_ORDER:
         return []
     return [options.time] if find(columns, options.time) else options.time.split(",")
@@ -126,16 +141,16 @@ def _names_trips(name: str | None) -> bool:
 
 
 def _usual_item(columns: Sequence[str], sequence: str | None) -> str | None:
-    """A place is the item only where no product or work is, since it often just says where an event happened."""
-    if goods := find(columns, *GOODS):
+    """Guesses the item column. A place counts only without a product or work, as it often just locates an event."""
+    goods = find(columns, *GOODS)
+    if goods:
         vague = normalised(goods) in ("item", "product")  # as likely a label of the work as its id
         plausible = [goods, *_all_of(columns, WORKS if vague else [])]
     else:
         plausible = _all_of(columns, WORKS) or _all_of(columns, [*PLACES, "cityid"]) or _all_of(columns, CITIES)
     may_say_where = len(plausible) == 1 and normalised(plausible[0]) in ("placeid", "locationid", *CITIES)
     if may_say_where and not _names_trips(sequence):
-        ids = [column for column in columns if words_of(column)[1:][-1:] == ["id"]]
-        plausible += [column for column in ids if normalised(column) not in USUAL]
+        plausible += [column for column in columns if _ends_in_id(column) and normalised(column) not in USUAL]
     if len(plausible) > 1:
         raise UsageError(
             f"Is {' or '.join(map(repr, plausible))} the item to predict? Pass --item {plausible[0]!r}, say."
@@ -143,19 +158,29 @@ def _usual_item(columns: Sequence[str], sequence: str | None) -> str | None:
     return plausible[0] if plausible else None
 
 
+def _ends_in_id(name: str) -> bool:
+    words = words_of(name)
+    return len(words) > 1 and words[-1] == "id"
+
+
 def _all_of(columns: Sequence[str], names: Sequence[str]) -> list[str]:
-    return [column for name in names if (column := find(columns, name))]
+    """Every column that has one of these names, in the order of the names."""
+    found = [find(columns, name) for name in names]
+    return [column for column in found if column]
 
 
 def _usual_times(columns: Sequence[str]) -> list[str]:
-    if moment := find(columns, *MOMENTS[:-1]):
-        return [moment]
-    if day := find(columns, *DAYS):
-        finer = find(columns, "time", MOMENTS[-1], *COUNTERS)
-        return [day, finer] if finer else [day]
-    if alone := find(columns, "time", MOMENTS[-1], *COUNTERS):
-        return [alone]
-    if doubtful := [column for column in columns if _TIME_LIKE.search(column)]:
+    """Guesses the columns that order the events: a timestamp, or else a day, something finer, or both."""
+    *timestamps, start_time = MOMENTS  # a start time may be only a time of day
+    timestamp = find(columns, *timestamps)
+    if timestamp:
+        return [timestamp]
+    day = find(columns, *DAYS)
+    finer = find(columns, "time", start_time, *COUNTERS)
+    if day or finer:
+        return [column for column in (day, finer) if column]
+    doubtful = [column for column in columns if _TIME_LIKE.search(column)]
+    if doubtful:
         raise UsageError(
             f"Does {' or '.join(map(repr, doubtful))} order the events? "
             f"Pass --time {doubtful[0]!r}, say, or --time {ROW_ORDER} to keep the order of the rows."

@@ -34,13 +34,14 @@ def read_table(source: DataSource, names: Collection[str] = (), *, lines: bool =
     With `lines`, a file of lines `id item item ...` is taken too, as the columns sequence_id and item_id.
     """
     wanted = {normalised(name) for name in names} - {""}
-    table = _typed(source, "DataFrame") if isinstance(source, pd.DataFrame) else _read(Path(source), wanted, lines)
+    table = _as_table(source, "DataFrame") if isinstance(source, pd.DataFrame) else _read(Path(source), wanted, lines)
     if table.empty:
         raise NoRows("The table has no rows.")
     return table
 
 
 def _read(path: Path, wanted: set[str], lines: bool) -> pd.DataFrame:
+    """Tells the file's format from its content, and reads it."""
     if path.is_dir():
         return _read_parquet(path)
     data = unpack(path.read_bytes())
@@ -57,7 +58,8 @@ def _read(path: Path, wanted: set[str], lines: bool) -> pd.DataFrame:
     return read_separated(text, wanted, lines)
 
 
-def _typed(frame: pd.DataFrame, form: str) -> pd.DataFrame:
+def _as_table(frame: pd.DataFrame, form: str) -> pd.DataFrame:
+    """A frame as `read_table` returns it: named index levels as columns, text names, and rows numbered from 1."""
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     table = frame.reset_index(levels) if levels else frame
     table = table.set_axis([str(name).strip() for name in table.columns], axis=1)
@@ -68,7 +70,7 @@ def _typed(frame: pd.DataFrame, form: str) -> pd.DataFrame:
 
 def _read_parquet(source: Path | io.BytesIO) -> pd.DataFrame:
     try:
-        return _typed(pd.read_parquet(source, dtype_backend="pyarrow"), "Parquet")
+        return _as_table(pd.read_parquet(source, dtype_backend="pyarrow"), "Parquet")
     except (pa.ArrowException, OSError):
         folder = "A folder must hold Parquet files alone, or a contest's files. Otherwise name one file."
         raise UsageError(folder if isinstance(source, Path) else "The Parquet file is damaged.") from None
@@ -89,15 +91,14 @@ def _read_workbook(data: bytes, wanted: set[str]) -> pd.DataFrame:
     named = {name: rows for name, rows in filled.items() if header_row(rows, wanted) is not None} or filled
     if len(named) != 1:
         raise UsageError(f"The workbook needs one sheet with the table, but has {listed(named) or 'none'}.")
-    ((name, rows),) = named.items()
+    name, rows = named.popitem()
     cells = pd.DataFrame(rows, dtype=object, index=pd.RangeIndex(1, len(rows) + 1, name="row"))
     header = header_row(rows, wanted)
     cells = cells.mask(cells == "")
-    return under_header(
-        cells if header is None else cells.iloc[header + 1 :],
-        None if header is None else rows[header],
-        f"sheet {name!r}",
-    )
+    form = f"sheet {name!r}"
+    if header is None:
+        return under_header(cells, None, form)
+    return under_header(cells.iloc[header + 1 :], rows[header], form)
 
 
 def _read_json(text: str) -> pd.DataFrame:
@@ -105,22 +106,27 @@ def _read_json(text: str) -> pd.DataFrame:
     values = _json_values(text)
     pieces: list[pd.DataFrame] = []
     while batch := list(islice(values, JSON_BATCH)):  # a table takes far less memory than its records
-        lines, records = map(list, zip(*batch, strict=True))
+        lines = [line for line, _ in batch]
+        records = [record for _, record in batch]
         if not pieces and len(records) == 1:
             records = _records_in(records[0])
         if not all(isinstance(record, dict) for record in records):
             raise UsageError('Each JSON record must be an object, such as {"user_id": 1, "item_id": 2}.')
-        piece = _typed(pd.DataFrame(records), "JSON")
-        pieces.append(piece.set_axis(pd.Index(lines, name="line")) if len(lines) == len(piece) else piece)
+        piece = _as_table(pd.DataFrame(records), "JSON")
+        if len(lines) == len(piece):  # each record has a line of its own
+            piece = piece.set_axis(pd.Index(lines, name="line"))
+        pieces.append(piece)
     return pd.concat(pieces)
 
 
 def _json_values(text: str) -> Iterator[tuple[int, Any]]:
     """Each value of the text, with its line. Numbers keep their spelling."""
     decoder = json.JSONDecoder(parse_int=str, parse_float=str)
-    line, start, end = 1, 0, 0
+    line = 1
+    start = end = 0
     while following := _FILLED.search(text, end):
-        line, start = line + text.count("\n", start, following.start()), following.start()
+        line += text.count("\n", start, following.start())
+        start = following.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except (json.JSONDecodeError, RecursionError) as error:
@@ -129,6 +135,7 @@ def _json_values(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _records_in(whole: Any) -> list[Any]:
+    """The records of a file that is one JSON value: an array, a single record, or a map keyed by item id."""
     if isinstance(whole, list):
         return whole
     if any(normalised(key) in ITEMS and isinstance(value, str) for key, value in whole.items()):

@@ -15,6 +15,7 @@ _ORDINARY = rf"^'*\s*[-+]+(?:{_NUMBER}|{_WORD})\s*$"
 
 
 def escaped(texts: pa.Array) -> pa.Array:
+    """The texts, with an apostrophe before each that a spreadsheet would run as a formula."""
     formulas = _are_formulas(texts)
     if not pc.any(formulas).as_py():
         return texts
@@ -26,7 +27,7 @@ def escaped_cell(cell: object) -> object:
 
 
 def as_csv(table: pd.DataFrame) -> str:
-    """For small tables, as it goes cell by cell."""
+    """The table as CSV text with its formulas escaped. For small tables, as it goes cell by cell."""
     safe = table.map(escaped_cell).rename(columns=escaped_cell)
     return safe.to_csv(index=False, lineterminator="\r\n")  # else a lone CR would get no quotes
 
@@ -47,4 +48,5 @@ def _are_formulas(texts: pa.Array) -> pa.Array:
     suspects = pc.invert(pc.ascii_is_alnum(pc.utf8_slice_codeunits(texts, 0, 1)))  # far quicker than a pattern
     if not pc.any(suspects).as_py():
         return suspects
-    return pc.and_not(*(pc.match_substring_regex(texts, pattern) for pattern in (_STARTS_LIKE_FORMULA, _ORDINARY)))
+    starts_like_formula = pc.match_substring_regex(texts, _STARTS_LIKE_FORMULA)
+    return pc.and_not(starts_like_formula, pc.match_substring_regex(texts, _ORDINARY))

@@ -17,29 +17,39 @@ LINES = "a line per sequence"
 
 
 def header_row(rows: Sequence[Sequence[Any]], wanted: set[str]) -> int | None:
-    """The first row with the most wanted names. A title of one cell loses to a row of several."""
-    merits = [
-        (len(wanted.intersection(map(normalised, row))), sum(cell != "" for cell in row) > 1)
-        for row in rows[:HEAD_ROWS]
-    ]
-    return merits.index(max(merits)) if max(merits)[0] else None
+    """The index of the first row with the most wanted names, or None if no row has any."""
+
+    def score(row: Sequence[Any]) -> tuple[int, bool]:
+        n_wanted = len(wanted.intersection(map(normalised, row)))
+        n_filled = sum(cell != "" for cell in row)
+        return n_wanted, n_filled > 1  # in a tie, a title of one cell loses to a row of several
+
+    scores = [score(row) for row in rows[:HEAD_ROWS]]
+    best = max(scores)
+    most_wanted, _ = best
+    return scores.index(best) if most_wanted else None
 
 
 def under_header(cells: pd.DataFrame, header: Sequence[Any] | None, form: str) -> pd.DataFrame:
-    """The cells by name, or else by number, without empty rows, repeated headers and empty, nameless columns."""
+    """The cells as a table whose columns are named by the header, or else numbered from 1.
+
+    It drops empty rows, repeats of the header, a last row of totals, and columns that are empty and nameless.
+    """
     filled = cells.notna()
-    keep, used = filled.any(axis=1), filled.any()
+    keep = filled.any(axis=1)
+    used = filled.any()
     if header is None:
-        names = {place: str(place + 1) for place in cells.columns if used[place]}
+        names = {index: str(index + 1) for index in cells.columns if used[index]}
     else:
-        if (beyond := filled.iloc[:, len(header) :].any(axis=1)).any():
-            raise too_many_fields(int(beyond.idxmax()))
-        names = {place: text_of(name) for place, name in enumerate(header) if used[place] or text_of(name)}
-        named = [place for place, name in names.items() if name]
+        too_wide = filled.iloc[:, len(header) :].any(axis=1)
+        if too_wide.any():
+            raise too_many_fields(int(too_wide.idxmax()))
+        names = {index: text_of(name) for index, name in enumerate(header) if used[index] or text_of(name)}
+        named = [index for index, name in names.items() if name]
+        # A row repeats the header if it has the first name and the last.
         keep &= (cells[named[0]] != header[named[0]]) | (cells[named[-1]] != header[named[-1]])
     notes = []
-    ends = [text_of(cell).casefold().rstrip(":") for cell in cells[0][keep].tail(2)]
-    if len(ends) == 2 and ends[1] in TOTALS and ends[0] != ends[1]:
+    if _ends_in_totals(cells[0][keep]):
         last = cells.index[keep][-1]
         keep[last] = False
         notes.append(f"Skipped the row of totals on {cells.index.name} {last}.")
@@ -49,12 +59,21 @@ def under_header(cells: pd.DataFrame, header: Sequence[Any] | None, form: str) -
     return table
 
 
+def _ends_in_totals(first_column: pd.Series) -> bool:
+    """Whether the last cell says "Total" or the like, and the one above it does not say the same."""
+    if len(first_column) < 2:
+        return False
+    above, last = (text_of(cell).casefold().rstrip(":") for cell in first_column.tail(2))
+    return last in TOTALS and above != last
+
+
 def is_numbered(table: pd.DataFrame) -> bool:
     """Whether no header was found, so that the columns are 1, 2 and so on."""
     return bool(table.attrs.get("numbered"))
 
 
 def no_header(table: pd.DataFrame, advice: str) -> UsageError:
+    """The error for a table without a known header. It quotes the fullest of the first rows."""
     head = table.head(HEAD_ROWS)
     fullest = head.iloc[int(head.notna().sum(axis=1).argmax())].dropna() if len(head) else []
     return UsageError(f"No column has a usual name. The table starts with {listed(map(text_of, fullest))}. {advice}")

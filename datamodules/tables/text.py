@@ -20,7 +20,7 @@ MAX_UNPACKED_BYTES = 16 << 30
 
 @contextmanager
 def about(source: object) -> Iterator[None]:
-    """Puts the name of what is being read before any complaint about it."""
+    """Turns an error in reading into a UsageError that starts with the name of the source."""
     try:
         yield
     except UsageError as error:
@@ -37,7 +37,8 @@ def read_text(path: str | Path) -> str:
 
 
 def decode(data: bytes) -> str:
-    # The least sample turns off the library's judgement of prose, by which ids in valid UTF-8 can pass for cp1252.
+    """The text of bytes in one of ENCODINGS."""
+    # The smallest sample turns off the library's judgement of prose, by which ids in valid UTF-8 can pass for cp1252.
     text = charset_normalizer.from_bytes(
         data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False
     ).best()
@@ -66,6 +67,7 @@ def unpack(data: bytes) -> bytes:
 
 
 def _drain(stream: io.BufferedIOBase | IO[bytes]) -> bytes:
+    """Reads a stream to its end, unless it is longer than MAX_UNPACKED_BYTES."""
     held = io.BytesIO()
     while piece := stream.read(1 << 24):
         held.write(piece)

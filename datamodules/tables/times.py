@@ -22,13 +22,15 @@ FIRST_EPOCH = 10**17
 PLACEHOLDERS = (0, -1)
 """What programs write for a date that they do not know. Among dates they are read as 1970, and so as strays."""
 _WRITTEN_PLACEHOLDERS = r"0|-1|0000-00-00(?:[ T]00:00:00)?"
-_DATE_LIMITS = pd.Timestamp("1678-01-01", tz="UTC"), pd.Timestamp("2261-12-31 23:59:59", tz="UTC")
+_EARLIEST_DATE = pd.Timestamp("1678-01-01", tz="UTC")
+_LATEST_DATE = pd.Timestamp("2261-12-31 23:59:59", tz="UTC")
 
 _UNIT_WORDS = {
     "ns": "ns|nanos|nanoseconds?", "us": "us|micros|microseconds?", "ms": "ms|millis|milliseconds?",
     "s": "s|secs?|seconds?", "m": "m|mins?|minutes?", "h": "h|hrs?|hours?", "d": "d|days?",
 }  # fmt: skip
 _ORDERS = {"day-first": (2, 1, 0), "month-first": (2, 0, 1), "year-first": (0, 1, 2)}
+"""Which of a date's three numbers are its year, its month and its day."""
 _SHORT_DATE = r"^\d{1,2}[./-] ?\d{1,2}[./-] ?(?:\d{4}|\d{2})\b"
 _COMPACT_DATES = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _TIME_OF_DAY = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[AaPp][Mm])?"
@@ -38,11 +40,15 @@ _PLAIN_DAY = (
 )
 """A day that starts with its year or spells its month, and so cannot be mistaken."""
 _DATE_NAME = re.compile("date|stamp|check", re.IGNORECASE)
-_SERIALS, _SERIAL_OF_1970 = (36526, 54789), 25569
-"""The years 2000 to 2049 as the day numbers that a spreadsheet leaves of its dates."""
+# The day numbers that a spreadsheet leaves of its dates.
+_SERIAL_OF_1970 = 25569
+_SERIAL_OF_2000 = 36526
+_SERIAL_OF_2050 = 54789
 
 
 class Times(NamedTuple):
+    """A time column as integers, with how it was read."""
+
     values: np.ndarray
     """int64, with NO_TIME for a missing one."""
     clock: Literal["none", "counter", "date"]
@@ -53,6 +59,7 @@ class Times(NamedTuple):
 
 
 def read_times(column: pd.Series, options: DataOptions) -> Times:
+    """Reads a column of dates, Unix times or counters, whether it is typed or text."""
     if options.time_unit is not None and unit_named(options.time_unit) not in SCALES:
         raise unknown("--time-unit", options.time_unit, SCALES)
     if options.time_format is not None and options.time_format not in _ORDERS and "%" not in options.time_format:
@@ -61,19 +68,22 @@ def read_times(column: pd.Series, options: DataOptions) -> Times:
         return Times(_nanoseconds(column, pd.to_datetime(column, utc=True)), "date")
     if column.dtype.kind == "m":
         return Times(column.astype("timedelta64[ns]").to_numpy().view(np.int64), "counter", "s")
-    patterned = "%" in (options.time_format or "")
-    if not patterned and (counted := try_numbers(column, options.decimal)) is not None:
+    has_pattern = "%" in (options.time_format or "")
+    numbers = None if has_pattern else try_numbers(column, options.decimal)
+    if numbers is not None:
         read = partial(_from_numbers, unit=options.time_unit and unit_named(options.time_unit))
-        return _with_placeholders(read, counted, counted.isin(PLACEHOLDERS).to_numpy(bool))
+        return _with_placeholders(read, numbers, numbers.isin(PLACEHOLDERS).to_numpy(bool))
+    # Each distinct text is parsed once, and keeps the line of its first row for error messages.
     codes, distinct = present(column).factorize()
-    firsts = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
-    written = pd.Series(distinct, column.index[firsts], name=column.name)
+    first_rows = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))  # codes rise by first appearance
+    written = pd.Series(distinct, column.index[first_rows], name=column.name)
     read = partial(_from_text, form=options.time_format)
     times = _with_placeholders(read, written, written.str.fullmatch(_WRITTEN_PLACEHOLDERS).to_numpy(bool))
     return times._replace(values=np.append(times.values, NO_TIME)[codes])
 
 
 def is_time_of_day(column: pd.Series) -> bool:
+    """Whether the column's first values are all times without a date, such as 14:05."""
     written = present(column.dropna().head(100)).dropna()
     return len(written) > 0 and bool(written.str.fullmatch(_TIME_OF_DAY).all())
 
@@ -84,7 +94,11 @@ def times_of_day(column: pd.Series) -> np.ndarray:
 
 
 def unit_named(word: str) -> str:
-    return next((unit for unit, words in _UNIT_WORDS.items() if re.fullmatch(words, word, re.IGNORECASE)), word)
+    """The short name of a unit, such as `s` for `Seconds`. Any other word comes back as it is."""
+    for unit, spellings in _UNIT_WORDS.items():
+        if re.fullmatch(spellings, word, re.IGNORECASE):
+            return unit
+    return word
 
 
 def read_gap(gap: str, times: Times) -> int:
@@ -105,89 +119,157 @@ def read_gap(gap: str, times: Times) -> int:
 
 
 def _with_placeholders(read: Callable[[pd.Series], Times], column: pd.Series, placeholders: np.ndarray) -> Times:
-    """The other values decide how the column is read. Unless they are dates, 0 and -1 are numbers like any."""
-    if placeholders.any() and not placeholders.all() and (times := read(column[~placeholders])).clock == "date":
-        values = np.zeros(len(column), np.int64)
-        values[~placeholders] = times.values
-        return times._replace(values=values)
-    return read(column)
+    """Reads the column without its placeholders. Among dates they become 0; otherwise they are ordinary numbers."""
+    if not placeholders.any() or placeholders.all():
+        return read(column)
+    times = read(column[~placeholders])
+    if times.clock != "date":
+        return read(column)
+    values = np.zeros(len(column), np.int64)
+    values[~placeholders] = times.values
+    return times._replace(values=values)
+
+
+class _Numbers(NamedTuple):
+    """A numeric time column, with what is needed to guess its meaning."""
+
+    column: pd.Series
+    floats: np.ndarray
+    """Its values, which may have lost their last digits."""
+    valid: np.ndarray
+    """Mask of the finite ones."""
+    finite: np.ndarray
+    median: float
+    are_whole: bool
 
 
 def _from_numbers(column: pd.Series, unit: str | None) -> Times:
-    rough = column.to_numpy(np.float64, na_value=np.nan)
-    valid = np.isfinite(rough)
-    seen = rough[valid]
-    if not len(seen):
+    """Numbers in `unit`. Without one they may be dates such as 20240131, a spreadsheet's days, epochs or counters."""
+    floats = column.to_numpy(np.float64, na_value=np.nan)
+    valid = np.isfinite(floats)
+    finite = floats[valid]
+    if not len(finite):
         return Times(np.full(len(column), NO_TIME), "counter", unit)
-    middle, whole = float(np.median(seen)), bool((seen == np.floor(seen)).all())
-    digits = len(str(int(middle)))
-    if unit is None and whole and digits in _COMPACT_DATES and str(int(middle))[:2] in ("19", "20"):
-        dates = pd.to_datetime(present(column), format=_COMPACT_DATES[digits], errors="coerce", utc=True)
-        if dates.count() == len(seen):
-            return Times(_nanoseconds(column, dates), "date")
-    if unit is None and _DATE_NAME.search(str(column.name)) and _SERIALS[0] <= seen.min() <= seen.max() < _SERIALS[1]:
-        seconds = np.rint((np.where(valid, rough, 0) - _SERIAL_OF_1970) * 86400).astype(np.int64)
-        return Times(np.where(valid, seconds * SECOND, NO_TIME), "date")
-    if unit is None:
-        unit = next((name for name in ("ns", "us", "ms", "s") if middle * SCALES[name] >= FIRST_EPOCH), None)
-        if unit and (coarser := (rough * SCALES[unit] < FIRST_EPOCH / 10) & (rough >= FIRST_EPOCH / SECOND)).any():
-            raise bad_cell(column, coarser, f"is not in {unit!r} like the other times. Use one unit, or --time-unit.")
-        last_word = unit_named(re.split(r"[\W_]+", str(column.name).strip(" )]"))[-1])
-        unit = unit or (last_word if last_word in DURATIONS else None)
-        unit = unit or ("fraction" if not whole and np.abs(seen).max() <= 1 else "count")
+    are_whole = bool((finite == np.floor(finite)).all())
+    numbers = _Numbers(column, floats, valid, finite, float(np.median(finite)), are_whole)
+    if unit is not None:
+        return _in_unit(numbers, unit)
+    return _compact_dates(numbers) or _spreadsheet_dates(numbers) or _in_unit(numbers, _guess_unit(numbers))
+
+
+def _compact_dates(numbers: _Numbers) -> Times | None:
+    """The dates, if every number is one written like 20240131 or 202401311405."""
+    digits = str(int(numbers.median))
+    if not numbers.are_whole or len(digits) not in _COMPACT_DATES or not digits.startswith(("19", "20")):
+        return None
+    dates = pd.to_datetime(present(numbers.column), format=_COMPACT_DATES[len(digits)], errors="coerce", utc=True)
+    if dates.count() != len(numbers.finite):
+        return None
+    return Times(_nanoseconds(numbers.column, dates), "date")
+
+
+def _spreadsheet_dates(numbers: _Numbers) -> Times | None:
+    """The dates, if the column is named like a date and holds a spreadsheet's day numbers of 2000 to 2049."""
+    if not _DATE_NAME.search(str(numbers.column.name)):
+        return None
+    if numbers.finite.min() < _SERIAL_OF_2000 or numbers.finite.max() >= _SERIAL_OF_2050:
+        return None
+    seconds = np.rint((np.where(numbers.valid, numbers.floats, 0) - _SERIAL_OF_1970) * 86400).astype(np.int64)
+    return Times(np.where(numbers.valid, seconds * SECOND, NO_TIME), "date")
+
+
+def _guess_unit(numbers: _Numbers) -> str:
+    """The unit that makes the numbers Unix times, or else the one that ends the column's name, or else a counter's."""
+    for unit in ("ns", "us", "ms", "s"):
+        if numbers.median * SCALES[unit] >= FIRST_EPOCH:
+            _check_one_unit(numbers, unit)
+            return unit
+    last_word = re.split(r"[\W_]+", str(numbers.column.name).strip(" )]"))[-1]
+    if unit_named(last_word) in DURATIONS:
+        return unit_named(last_word)
+    if not numbers.are_whole and np.abs(numbers.finite).max() <= 1:
+        return "fraction"
+    return "count"
+
+
+def _check_one_unit(numbers: _Numbers, unit: str) -> None:
+    """Refuses Unix times of which some are in a coarser unit, such as seconds among milliseconds."""
+    too_early = numbers.floats * SCALES[unit] < FIRST_EPOCH / 10
+    coarser = too_early & (numbers.floats >= FIRST_EPOCH / SECOND)
+    if coarser.any():
+        raise bad_cell(
+            numbers.column, coarser, f"is not in {unit!r} like the other times. Use one unit, or --time-unit."
+        )
+
+
+def _in_unit(numbers: _Numbers, unit: str) -> Times:
+    """Scales the numbers to stored ticks. They are dates if that puts their median after FIRST_EPOCH."""
+    column = numbers.column
     scale = SCALES[unit]
-    dated = unit in DURATIONS and middle * scale >= FIRST_EPOCH
-    beyond = valid & (np.abs(rough) * scale > 9.2e18)
+    dated = unit in DURATIONS and numbers.median * scale >= FIRST_EPOCH
+    beyond = numbers.valid & (np.abs(numbers.floats) * scale > 9.2e18)  # too large for an int64
     if beyond.mean() > (EDGE_SHARE if dated else 0):
         raise bad_cell(column, beyond, f"is out of range for times in {unit!r}. Use one unit, or pass --time-unit.")
     if pd.api.types.is_integer_dtype(column.dtype):
         values = column.to_numpy(np.int64, na_value=0) * scale
     else:
-        fractions, wholes = np.modf(np.where(valid & ~beyond, rough, 0))
+        fractions, wholes = np.modf(np.where(numbers.valid & ~beyond, numbers.floats, 0))
         grain = 1000 if dated and scale >= 1000 else 1  # a float holds an epoch to the microsecond
-        values = wholes.astype(np.int64) * scale + np.rint(fractions * (scale // grain)).astype(np.int64) * grain
-    values[beyond] = _DATE_LIMITS[1].value  # strays, such as 9999999999
-    return Times(np.where(valid, values, NO_TIME), "date" if dated else "counter", unit)
+        values = wholes.astype(np.int64) * scale
+        values += np.rint(fractions * (scale // grain)).astype(np.int64) * grain
+    values[beyond] = _LATEST_DATE.value  # strays, such as 9999999999
+    return Times(np.where(numbers.valid, values, NO_TIME), "date" if dated else "counter", unit)
+
+
+def _from_pattern(written: pd.Series, pattern: str) -> Times:
+    """Parses dates by a strptime pattern. If it fits none of them, they may all be ISO dates instead."""
+    try:
+        dates = _parse(written, pattern)
+    except ValueError as error:
+        raise UsageError(f"--time-format {pattern} is not a pattern: {error}.") from None
+    if dates.isna().all():
+        dates = _parse(written, "ISO8601")
+    if dates.isna().any():
+        raise bad_cell(written, dates.isna(), f"does not fit --time-format {pattern}.")
+    return Times(_nanoseconds(written, dates), "date", format=pattern)
 
 
 def _from_text(written: pd.Series, form: str | None) -> Times:
-    """`written` holds distinct texts, none of them missing."""
+    """Parses distinct texts, none of them missing. `form` is the --time-format, if any."""
     if form and form not in _ORDERS:
-        try:
-            dates = _parse(written, form)
-        except ValueError as error:
-            raise UsageError(f"--time-format {form} is not a pattern: {error}.") from None
-        dates = dates if dates.notna().any() else _parse(written, "ISO8601")
-        if dates.isna().any():
-            raise bad_cell(written, dates.isna(), f"does not fit --time-format {form}.")
-        return Times(_nanoseconds(written, dates), "date", format=form)
+        return _from_pattern(written, form)
     if is_time_of_day(written):
         return Times(times_of_day(written), "counter", "s")
-    if written.head(100).str.fullmatch(r"[+-]?[\d,]*\.?[\d,]*").mean() > 0.5:
+    numeric_share = written.head(100).str.fullmatch(r"[+-]?[\d,]*\.?[\d,]*").mean()
+    if numeric_share > 0.5:
         raise not_a_number(written)
     text, form = _year_first(written, form)
-    text = text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True).str.replace(" ?(UTC|GMT)", "", regex=True)
+    text = text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)  # a decimal comma in the seconds
+    text = text.str.replace(" ?(UTC|GMT)", "", regex=True)
     values = _nanoseconds(written, _parse(text, "ISO8601"))
-    if (left := values == NO_TIME).any():
-        values[left] = _nanoseconds(written[left], _parse_freely(text[left]))
+    unparsed = values == NO_TIME
+    if unparsed.any():
+        values[unparsed] = _nanoseconds(written[unparsed], _parse_freely(text[unparsed]))
     if (values == NO_TIME).any():
         raise bad_cell(written, values == NO_TIME, "is not a date or a number. Mend it, or pass --time-format.")
     return Times(values, "date", format=form)
 
 
 def _year_first(written: pd.Series, form: str | None) -> tuple[pd.Series, str | None]:
-    """Rewrites dates such as 31/01/2024, in the one order that fits the whole column."""
+    """Rewrites dates such as 31/01/2024 as ISO dates. Also returns the order of day and month, if only one fits."""
     short = written.str.contains(_SHORT_DATE).to_numpy()
     if not short.any():
         return written, form
     codes, days = written[short].str.replace(f"({_SHORT_DATE}).*", r"\1", regex=True).factorize()
     parts = [re.findall(r"\d+", day) for day in days]
-    readings = {order: np.array([_iso(day, order) for day in parts]) for order in ([form] if form else _ORDERS)}
+    orders = [form] if form else list(_ORDERS)
+    readings = {order: np.array([_iso(day, order) for day in parts]) for order in orders}
     fitting = [order for order, reading in readings.items() if all(reading)]
     if not fitting:
         order = max(readings, key=lambda order: np.count_nonzero(readings[order]))
         raise bad_cell(written[short], readings[order][codes] == "", f"is not a {order} date, as the others are.")
-    if (differ := readings[fitting[0]] != readings[fitting[-1]]).any():
+    differ = readings[fitting[0]] != readings[fitting[-1]]
+    if differ.any():
         flags = " or ".join(f"--time-format {order}" for order in fitting)
         raise bad_cell(written[short], differ[codes], f"can be read as more than one date. Pass {flags}.")
     rest = written[short].str.replace(_SHORT_DATE + ",?", "", regex=True)
@@ -197,8 +279,12 @@ def _year_first(written: pd.Series, form: str | None) -> tuple[pd.Series, str | 
 
 
 def _iso(parts: list[str], order: str) -> str:
-    year, month, day = (int(parts[place]) for place in _ORDERS[order])
-    year += 0 if year > 99 else 2000 if year < 69 else 1900
+    """The ISO date that three numbers make in this order, or the empty text if there is no such date."""
+    year, month, day = (int(parts[index]) for index in _ORDERS[order])
+    if year < 69:  # two digits, read as strptime reads them
+        year += 2000
+    elif year < 100:
+        year += 1900
     try:
         return pd.Timestamp(year, month, day).date().isoformat()
     except ValueError:
@@ -206,14 +292,18 @@ def _iso(parts: list[str], order: str) -> str:
 
 
 def _parse_freely(text: pd.Series) -> pd.Series:
-    """The free parser is slow, so it sees each distinct day and each distinct time of day once."""
+    """Parses dates in any spelling. That is slow, so each distinct day and time of day is parsed once."""
     days = text.str.replace(rf"(?:T| at )?{_CLOCK}", " ", regex=True).str.strip(" ,")
     days = days.where(days.str.fullmatch(_PLAIN_DAY, case=False), "")
     clocks = "1970-01-01 " + text.str.extract(f"({_CLOCK})", expand=False).fillna("0:00")
-    day, clock = (
-        _parse(pd.Series(distinct), "mixed").array[codes] for codes, distinct in (days.factorize(), clocks.factorize())
-    )
-    return pd.Series(day + (clock - pd.Timestamp(0, tz="UTC")))
+    midnights = _parse_distinct(days)
+    since_midnight = _parse_distinct(clocks) - pd.Timestamp(0, tz="UTC")
+    return pd.Series(midnights + since_midnight)
+
+
+def _parse_distinct(text: pd.Series) -> pd.arrays.DatetimeArray:
+    codes, distinct = text.factorize()
+    return _parse(pd.Series(distinct), "mixed").array[codes]
 
 
 def _parse(text: pd.Series, pattern: str) -> pd.Series:
@@ -221,10 +311,10 @@ def _parse(text: pd.Series, pattern: str) -> pd.Series:
 
 
 def _nanoseconds(column: pd.Series, dates: pd.Series) -> np.ndarray:
-    """A few dates such as 9999-12-31 become the nearest that can be stored, and stay strays."""
+    """Dates as nanoseconds since 1970. A few such as 9999-12-31 are clipped to what can be stored, and stay strays."""
     beyond = ((dates.dt.year < 1678) | (dates.dt.year > 2261)).fillna(False)
     if beyond.mean() >= 0.5:
         raise bad_cell(column, beyond, "is not between the years 1678 and 2261.")
     if beyond.any():
-        dates = dates.clip(*_DATE_LIMITS)
+        dates = dates.clip(_EARLIEST_DATE, _LATEST_DATE)
     return dates.astype("datetime64[ns, UTC]").dt.tz_localize(None).to_numpy(copy=True).view(np.int64)

@@ -31,6 +31,7 @@ class Labels(NamedTuple):
         return keys_of(np.append(self.texts, ""))[self.codes]
 
     def values(self) -> np.ndarray:
+        """The text of each row, which is empty for a missing id."""
         return np.append(self.texts, "")[self.codes]
 
     def take(self, rows: np.ndarray) -> "Labels":
@@ -38,20 +39,23 @@ class Labels(NamedTuple):
         codes = self.codes[rows]
         if len(codes) == len(self.codes):
             return Labels(codes, self.texts)
-        used = np.bincount(codes + 1, minlength=len(self.texts) + 1)[1:] > 0
-        return Labels(np.append(np.cumsum(used) - 1, -1)[codes], self.texts[used])
+        used = np.bincount(codes + 1, minlength=len(self.texts) + 1)[1:] > 0  # shifted by one for the code -1
+        new_codes = np.append(np.cumsum(used) - 1, -1)  # the last entry keeps -1 as it is
+        return Labels(new_codes[codes], self.texts[used])
 
 
 def place_of(index: pd.Index, row: int) -> str:
-    """Such as `line 5`, or `line 5 of test_set.csv` in a table joined from several files."""
+    """Where a row stands, for a message: `line 5`, or `line 5 of test_set.csv` in a table joined from several files."""
     if isinstance(index, pd.MultiIndex):
         return f"{index.names[1] or 'row'} {index[row][1]} of {index[row][0]}"
     return f"{index.name or 'row'} {index[row]}"
 
 
 def bad_cell(column: pd.Series, wrong: np.ndarray | pd.Series, complaint: str) -> UsageError:
+    """The error that quotes the first cell within the mask `wrong`, and says where it is."""
     row = int(np.argmax(wrong))
-    return UsageError(f"{str(column.iloc[row])[:60]!r} in {column.name!r} on {place_of(column.index, row)} {complaint}")
+    value = str(column.iloc[row])[:60]
+    return UsageError(f"{value!r} in {column.name!r} on {place_of(column.index, row)} {complaint}")
 
 
 def text_of(value: Any) -> str:
@@ -61,7 +65,9 @@ def text_of(value: Any) -> str:
     if value is None or value is pd.NA or value is pd.NaT:
         return ""
     if isinstance(value, float | np.floating):
-        return "" if np.isnan(value) else str(int(value)) if value.is_integer() else str(value)
+        if np.isnan(value):
+            return ""
+        return str(int(value)) if value.is_integer() else str(value)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if isinstance(value, Decimal):
@@ -70,6 +76,7 @@ def text_of(value: Any) -> str:
 
 
 def is_list(value: Any) -> bool:
+    """Whether a cell holds any kind of collection."""
     return isinstance(value, list | tuple | set | dict | np.ndarray)
 
 
@@ -89,19 +96,25 @@ def texts(column: pd.Series) -> pd.Series:
 
 
 def labels(column: pd.Series) -> Labels:
+    """Reads a column of ids. Values with the same text are one id, and an empty one is missing."""
     if holds_lists(column):
         raise bad_cell(column, column.map(is_list), "is a list. Give each event a row of its own.")
     codes, distinct = column.factorize()
-    values = pd.Series(np.asarray(distinct) if isinstance(distinct, pd.CategoricalIndex) else distinct).infer_objects()
+    if isinstance(distinct, pd.CategoricalIndex):
+        distinct = np.asarray(distinct)
+    values = pd.Series(distinct).infer_objects()
+
+    def refuse(wrong_values: np.ndarray, complaint: str) -> None:
+        if wrong_values.any():
+            raise bad_cell(column, np.append(wrong_values, False)[codes], complaint)
+
     if pd.api.types.is_float_dtype(values.dtype):
-        precision = np.finfo(getattr(values.dtype, "numpy_dtype", values.dtype)).nmant
-        if (rounded := (values.abs() > 2 ** (precision + 1)).to_numpy(bool)).any():
-            raise bad_cell(
-                column, np.append(rounded, False)[codes], "is a float too large to be an exact id. Use text."
-            )
+        mantissa_bits = np.finfo(getattr(values.dtype, "numpy_dtype", values.dtype)).nmant
+        inexact = (values.abs() > 2 ** (mantissa_bits + 1)).to_numpy(bool)
+        refuse(inexact, "is a float too large to be an exact id. Use text.")
     written = texts(values)
-    if (long := (written.str.len() > MAX_ID_LENGTH).to_numpy()).any():
-        raise bad_cell(column, np.append(long, False)[codes], f"is longer than {MAX_ID_LENGTH} characters.")
+    too_long = (written.str.len() > MAX_ID_LENGTH).to_numpy()
+    refuse(too_long, f"is longer than {MAX_ID_LENGTH} characters.")
     merged, ids = written.mask(written == "").factorize()
     return Labels(np.append(merged, -1)[codes], np.asarray(ids, dtype=object))
 
@@ -113,21 +126,21 @@ def present(column: pd.Series) -> pd.Series:
 
 
 def try_numbers(column: pd.Series, decimal: str | None = None) -> pd.Series | None:
-    """Whole numbers exactly, others as floats; None if the column holds anything else."""
+    """The column as numbers (whole ones exactly, others as floats), or None if it holds anything else."""
     if decimal is not None and decimal not in _MARKS:
         raise unknown("--decimal", decimal, _MARKS)
     if pd.api.types.is_integer_dtype(column.dtype) or pd.api.types.is_float_dtype(column.dtype):
         return column
     written = present(column)
-    if decimal != "comma" and (plain := _cast(written)) is not None:
-        return plain
+    if decimal != "comma":
+        plain = _cast(written)
+        if plain is not None:
+            return plain
+    conventions = [_MARKS[decimal]] if decimal else list(_MARKS.values())
     readings = []
-    for mark, group in [_MARKS[decimal]] if decimal else _MARKS.values():
-        pattern = _NUMBER.format(mark=mark, group=group).replace(r"\xa0\u202f", "\xa0\u202f")
-        if all(part.dropna().str.fullmatch(pattern).all() for part in (written.head(100), written)):
-            readings.append(
-                _cast(written.str.replace(f"[{group} '+\xa0\u202f]", "", regex=True).str.replace(mark, "."))
-            )
+    for mark, group in conventions:
+        if _all_written_with(written, mark, group):
+            readings.append(_cast(_in_plain_digits(written, mark, group)))
     if len(readings) == 2 and readings[0] is not None and readings[1] is not None:
         differ = (readings[0] != readings[1]).fillna(False)
         if differ.any():
@@ -135,11 +148,24 @@ def try_numbers(column: pd.Series, decimal: str | None = None) -> pd.Series | No
     return readings[0] if readings else None
 
 
+def _all_written_with(written: pd.Series, mark: str, group: str) -> bool:
+    """Whether every value is a number with this decimal mark and this separator of thousands."""
+    pattern = _NUMBER.format(mark=mark, group=group).replace(r"\xa0\u202f", "\xa0\u202f")
+    head = written.head(100)  # tried first, to fail early
+    return all(part.dropna().str.fullmatch(pattern).all() for part in (head, written))
+
+
+def _in_plain_digits(written: pd.Series, mark: str, group: str) -> pd.Series:
+    ungrouped = written.str.replace(f"[{group} '+\xa0\u202f]", "", regex=True)
+    return ungrouped.str.replace(mark, ".")
+
+
 def _cast(written: pd.Series) -> pd.Series | None:
+    """Plain digits as int64, or else as float64, or else None."""
     values = pa.array(written)
     for kind in (pa.int64(), pa.float64()):
         try:
-            pc.cast(values[:100], kind)  # a cast that fails is slow
+            pc.cast(values[:100], kind)  # a cast that fails is slow, so try a few values first
             return pd.Series(pc.cast(values, kind), written.index, pd.ArrowDtype(kind), written.name)
         except pa.ArrowInvalid:
             continue
@@ -158,13 +184,16 @@ def numbers(column: pd.Series, decimal: str | None = None) -> np.ndarray:
 
 
 def whole_numbers(column: pd.Series, least: int) -> np.ndarray:
+    """int64 values. A cell that is missing, fractional or below `least` is an error."""
     values = numbers(column)
-    if (wrong := ~((values >= least) & (values % 1 == 0))).any():
+    wrong = ~((values >= least) & (values % 1 == 0))
+    if wrong.any():
         raise bad_cell(column, wrong, f"is not a whole number from {least} upwards.")
     return values.astype(np.int64)
 
 
 def not_a_number(column: pd.Series) -> UsageError:
+    """The error that points to the cell which keeps a column from being read as numbers."""
     written = present(column).fillna("0")
     wrong = ~written.str.fullmatch(r"[+-]?[.,]?\d[\d., ]*(?:[eE][+-]?\d+)?")
     if wrong.any():
@@ -183,8 +212,9 @@ def vectors(column: pd.Series) -> np.ndarray:
     except (TypeError, ValueError) as error:
         raise UsageError(f"The column {column.name!r} must hold vectors of numbers: {error}.") from None
     widths = np.array([len(row) for row in rows], dtype=np.int64)
-    width = np.bincount(widths[widths > 0], minlength=1).argmax()
-    if (uneven := (widths > 0) & (widths != width)).any():
+    width = np.bincount(widths[widths > 0], minlength=1).argmax()  # the most common one
+    uneven = (widths > 0) & (widths != width)
+    if uneven.any():
         raise bad_cell(column, uneven, f"does not have {width} numbers, as the other vectors do.")
     matrix = np.zeros((len(rows), width), np.float32)
     matrix[widths > 0] = [row for row in rows if len(row)]
