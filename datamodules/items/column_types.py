@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,28 +25,17 @@ _COORDINATES = ("^(item|poi|city|venue|geo)?lat$|latitude$", "^(item|poi|city|ve
 _BRACKETS = r"(?s)\[.*\]"
 
 
+class _ColumnsByType(NamedTuple):
+    tags: dict[str, pd.Series]
+    """A list of words for each row."""
+    prose: dict[str, pd.Series]
+    blocks: dict[str, np.ndarray]
+    """A vector for each row."""
+
+
 def content_of(columns: list[pd.Series], owners: np.ndarray, size: int, options: DataOptions) -> tuple[Arrays, str]:
-    """The vectors of each kind, and the columns behind them in words. `owners` gives each row's item."""
-    tags: dict[str, pd.Series] = {}
-    prose: dict[str, pd.Series] = {}
-    blocks: dict[str, np.ndarray] = {}
-    measures: dict[str, np.ndarray] = {}
-    for column in columns:
-        name = str(column.name)
-        if holds_lists(column) or present(column).dropna().str.fullmatch(_BRACKETS).mean() == 1:
-            if (block := _as_vectors(column)) is not None:
-                blocks[name] = block
-            else:
-                tags[name] = _words_of_lists(column)
-        elif not normalised(name).endswith("id") and try_numbers(column, options.decimal) is not None:
-            measures[name] = numbers(column, options.decimal)
-        elif _is_prose(name, written := texts(column)):
-            prose[name] = written
-        else:
-            tags[name] = written.str.split(r"\s*[|>;,]\s*", regex=True)
-    for names in list(_vector_columns(measures)):
-        blocks[f"{names[0]} to {names[-1]}"] = np.nan_to_num(np.column_stack([measures.pop(name) for name in names]))
-    tags |= _binned(measures)
+    """The items' vectors of each kind, and a phrase that names their source columns. `owners` gives each row's item."""
+    tags, prose, blocks = _sort_columns(columns, options)
     parts = {
         "attributes": content.from_tags(tags, owners, size) if tags else None,
         "text": content.from_text(prose, owners, size, options.text_model) if prose else None,
@@ -56,10 +46,41 @@ def content_of(columns: list[pd.Series], owners: np.ndarray, size: int, options:
     return filled, "; ".join(f"{kind} from {listed(sources[kind], 8)}" for kind in filled)
 
 
+def _sort_columns(columns: list[pd.Series], options: DataOptions) -> _ColumnsByType:
+    """Decides what each column holds. Numeric ones are joined into vectors, or else binned into tags."""
+    tags: dict[str, pd.Series] = {}
+    prose: dict[str, pd.Series] = {}
+    blocks: dict[str, np.ndarray] = {}
+    measures: dict[str, np.ndarray] = {}
+    for column in columns:
+        name = str(column.name)
+        if holds_lists(column) or present(column).dropna().str.fullmatch(_BRACKETS).mean() == 1:
+            block = _as_vectors(column)
+            if block is not None:
+                blocks[name] = block
+            else:
+                tags[name] = _words_of_lists(column)
+        elif not normalised(name).endswith("id") and try_numbers(column, options.decimal) is not None:
+            measures[name] = numbers(column, options.decimal)
+        else:
+            written = texts(column)
+            if _is_prose(name, written):
+                prose[name] = written
+            else:
+                tags[name] = written.str.split(r"\s*[|>;,]\s*", regex=True)
+    for names in list(_vector_columns(measures)):
+        block = np.column_stack([measures.pop(name) for name in names])
+        blocks[f"{names[0]} to {names[-1]}"] = np.nan_to_num(block, copy=False)
+    return _ColumnsByType(tags | _binned(measures), prose, blocks)
+
+
 def _is_prose(name: str, written: pd.Series) -> bool:
+    """Whether a column is free text: named so, or mostly distinct values of several words that are no lists."""
+    if _TEXT_NAME.search(normalised(name)):
+        return True
     filled = written[written != ""]
     wordy = filled.str.count(r"\s+").mean() >= 2 and filled.str.contains("[|>]").mean() < 0.5
-    return bool(_TEXT_NAME.search(normalised(name)) or (wordy and 2 * filled.nunique() > len(filled)))
+    return bool(wordy and 2 * filled.nunique() > len(filled))
 
 
 def _as_vectors(column: pd.Series) -> np.ndarray | None:
@@ -71,10 +92,14 @@ def _as_vectors(column: pd.Series) -> np.ndarray | None:
             raise
         return None
     rows = np.sort(block[block.any(axis=1)], axis=1)
-    return block if (rows % 1).any() or (rows[:, 1:] == rows[:, :-1]).any() else None
+    has_fractions = (rows % 1).any()
+    has_repeats = (rows[:, 1:] == rows[:, :-1]).any()
+    return block if has_fractions or has_repeats else None
 
 
 def _words_of_lists(column: pd.Series) -> pd.Series:
+    """Each cell's nested lists and maps as one flat list of words. A map gives words such as `key=value`."""
+
     def words(value: object) -> Iterator[str]:
         if isinstance(value, dict):
             yield from (f"{key}={word}" for key, inner in value.items() for word in words(inner))
@@ -88,12 +113,15 @@ def _words_of_lists(column: pd.Series) -> pd.Series:
 
 def _vector_columns(measures: Arrays) -> Iterator[list[str]]:
     """Numeric columns that are one vector: many that share a name but for its number, or a few with fractions."""
-    fractional = {name for name, values in measures.items() if (np.nan_to_num(values) % 1).any()}
-    numbered = sorted(
-        (found[1], int(found[2]), name) for name in measures if (found := re.fullmatch(r"(.*?)(\d+)", name))
-    )
-    for _, group in groupby(numbered, key=lambda entry: entry[0]):
-        names = [name for *_, name in group]
+    fractional = {name for name, values in measures.items() if _has_fractions(values)}
+    numbered = []
+    for name in measures:
+        found = re.fullmatch(r"(.*?)(\d+)", name)
+        if found:
+            stem, number = found.groups()
+            numbered.append((stem, int(number), name))
+    for _, same_stem in groupby(sorted(numbered), key=lambda entry: entry[0]):
+        names = [name for _, _, name in same_stem]
         if len(names) >= MANY_COLUMNS or (len(names) > 1 and fractional.issuperset(names)):
             fractional -= set(names)
             yield names
@@ -101,18 +129,28 @@ def _vector_columns(measures: Arrays) -> Iterator[list[str]]:
         yield sorted(fractional)
 
 
+def _has_fractions(values: np.ndarray) -> bool:
+    return bool((np.nan_to_num(values) % 1).any())
+
+
 def _binned(measures: Arrays) -> dict[str, pd.Series]:
-    """Whole numbers may be codes, so they count as they are too. Latitude and longitude make one grid."""
-    place = [name for pattern in _COORDINATES for name in measures if re.search(pattern, normalised(name))]
-    groups = [[name] for name in measures if name not in place] + ([place] if place else [])
-    tags = {}
-    for names in groups:
-        values = np.column_stack([measures[name] for name in names])
-        shares = pd.DataFrame(values).rank(pct=True, method="min").to_numpy()
-        whole = len(names) == 1 and not (np.nan_to_num(values) % 1).any()
-        grains = [] if whole and len(np.unique(values)) <= BINS[-1] else BINS
-        cells = [np.ceil(shares * grain) @ 100.0 ** np.arange(len(names)) for grain in grains]
-        rows = np.column_stack([*cells, values] if whole else cells).tolist()
-        words = [[f"{level}:{cell}" for level, cell in enumerate(row) if not math.isnan(cell)] for row in rows]
-        tags[", ".join(names)] = pd.Series(words)
-    return tags
+    """Numeric columns as tags. Each is binned alone, but latitude and longitude make one grid."""
+    coordinates = [name for pattern in _COORDINATES for name in measures if re.search(pattern, normalised(name))]
+    groups = [[name] for name in measures if name not in coordinates]
+    if coordinates:
+        groups.append(coordinates)
+    return {", ".join(names): _bin_tags(np.column_stack([measures[name] for name in names])) for names in groups}
+
+
+def _bin_tags(values: np.ndarray) -> pd.Series:
+    """Each row's quantile bin at every grain, as words. Whole numbers may be codes, so they are words themselves."""
+    n_columns = values.shape[1]
+    quantiles = pd.DataFrame(values).rank(pct=True, method="min").to_numpy()
+    may_be_codes = n_columns == 1 and not _has_fractions(values)
+    grains = [] if may_be_codes and len(np.unique(values)) <= BINS[-1] else BINS
+    place_values = 100.0 ** np.arange(n_columns)  # join a row's bins into one number, two digits a column
+    levels = [np.ceil(quantiles * grain) @ place_values for grain in grains]
+    if may_be_codes:
+        levels.append(values)
+    rows = np.column_stack(levels).tolist()
+    return pd.Series([[f"{level}:{cell}" for level, cell in enumerate(row) if not math.isnan(cell)] for row in rows])

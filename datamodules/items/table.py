@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from datamodules.errors import UsageError
-from datamodules.events import UNDATED, Arrays
+from datamodules.events import UNDATED, Arrays, Events
 from datamodules.items.column_types import content_of
 from datamodules.logs.log import Log
 from datamodules.tables.column_roles import ITEMS, find, is_row_number, listed
@@ -19,12 +19,14 @@ from datamodules.tables.values import labels, text_of, texts
 from datamodules.vocabulary import NO_ITEM, Vocabulary
 
 ID_NAMES = [*(name for name in ITEMS if name.endswith("id")), "item", "id"]
-"""Surer than such names as `city`, which may be an attribute or even an id."""
+"""Names that surely mean the item's id. One such as `city` may also be an attribute."""
 AVAILABLE_FROM = "available_from"
 TITLE_NAMES = [owner + word for word in ("title", "name") for owner in ("", "item", "product", "city", "poi")]
 
 
 class _ItemTable(NamedTuple):
+    """What `--items` says, with one entry of each array for each of `ids`."""
+
     ids: np.ndarray
     content: Arrays
     titles: np.ndarray | None
@@ -38,22 +40,20 @@ def with_items(log: Log, source: DataSource) -> Log:
     vocabulary = Vocabulary.of(np.concatenate([log.vocabulary.ids, table.ids]))
     codes = vocabulary.encode(log.vocabulary.ids)
     schema = log.events.schema.model_copy(update={"n_items": len(vocabulary)})
-    content = {
-        name: by_code(rows, ids, vocabulary)
-        for ids, parts in ((log.vocabulary.ids, log.events.content), (table.ids, table.content))
-        for name, rows in parts.items()
-    }
+    content = {name: by_code(rows, log.vocabulary.ids, vocabulary) for name, rows in log.events.content.items()}
+    content |= {name: by_code(rows, table.ids, vocabulary) for name, rows in table.content.items()}
     if table.titles is not None:
         log = replace(log, titles=by_code(table.titles, table.ids, vocabulary))
     dates = None
     if table.available_from is not None or not content:
         dates = np.full(len(vocabulary), UNDATED)
         dates[vocabulary.encode(table.ids)] = UNDATED if table.available_from is None else table.available_from
-    events, history = (
-        replace(old, schema=schema, items=codes[old.items], content=content, available_from=dates)
-        for old in (log.events, log.queries.history)
-    )
-    queries = replace(log.queries, history=history)
+
+    def recoded(old: Events) -> Events:
+        return replace(old, schema=schema, items=codes[old.items], content=content, available_from=dates)
+
+    events = recoded(log.events)
+    queries = replace(log.queries, history=recoded(log.queries.history))
     notes = log.notes + table.notes
     return replace(log, events=events, vocabulary=vocabulary, queries=queries, notes=notes, has_item_table=True)
 
@@ -65,7 +65,8 @@ def read_item_list(source: DataSource) -> list[str]:
             table = read_table(source, ID_NAMES)
         except NoRows:
             return []
-        if column := find(table.columns, *ID_NAMES):
+        column = find(table.columns, *ID_NAMES)
+        if column:
             return list(labels(table[column]).texts)
         if len(table.columns) != 1 and isinstance(source, pd.DataFrame):
             raise UsageError(f"The columns are {listed(table.columns)}. Pass one of them, or name it item_id.")
@@ -77,38 +78,34 @@ def read_item_list(source: DataSource) -> list[str]:
 
 
 def by_code(rows: np.ndarray, ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
-    """The row of each of `ids` in the place of its code. Other items get zeros, or the empty text."""
+    """Reorders the rows of `ids` by item code. The vocabulary's other items get zeros, or the empty text."""
     codes = vocabulary.encode(ids)
-    placed = np.full((len(vocabulary), *rows.shape[1:]), "" if rows.dtype == object else 0, rows.dtype)
+    filler = "" if rows.dtype == object else 0
+    placed = np.full((len(vocabulary), *rows.shape[1:]), filler, rows.dtype)
     placed[codes[codes != NO_ITEM]] = rows[codes != NO_ITEM]
     return placed
 
 
 def _read_items(source: DataSource, log: Log) -> _ItemTable:
-    """The log's item ids are only compared with the table's, and shape no vector."""
-    options, logged = log.options, log.vocabulary.ids
+    """Reads the item table. The log's item ids are only compared with the table's, and affect no vector."""
+    options = log.options
+    logged = log.vocabulary.ids
     with about(source if not isinstance(source, pd.DataFrame) else "items"):
-        names = [name for name in (options.item, *ID_NAMES, *ITEMS) if name and not name.isdecimal()]
-        table = read_table(source, names)
-        if is_numbered(table) and text_of(table.iat[0, 0]) not in logged:
-            raise no_header(table, "Name the column of ids item_id.")
-        key = table.columns[0] if is_numbered(table) else find(table.columns, *names)
-        if key is None or len(table.columns) < 2:
-            raise UsageError(f"The columns are {listed(table.columns)}. It needs item_id and at least one more.")
+        table, key = _table_and_id_column(source, log)
         found = labels(table[key])
         own = Vocabulary.of(found.texts)
         described = np.count_nonzero(own.encode(logged) != NO_ITEM)
         if not described:
             raise UsageError(f"No id in {key!r} ({listed(own.ids, 3)}) is an item of the log ({listed(logged, 3)}).")
-        named = found.codes >= 0
-        dated = find(table.columns, AVAILABLE_FROM)
-        describing = [(name, column) for name, column in table.items() if name not in (key, dated)]
-        columns = [column[named] for name, column in describing if not is_row_number(str(name))]
-        owners = own.encode(found.texts)[found.codes[named]]
+        has_id = found.codes >= 0
+        date_column = find(table.columns, AVAILABLE_FROM)
+        describing = [(name, column) for name, column in table.items() if name not in (key, date_column)]
+        columns = [column[has_id] for name, column in describing if not is_row_number(str(name))]
+        owners = own.encode(found.texts)[found.codes[has_id]]
         parts, used = content_of(columns, owners, len(own), options)
         title = find(table.columns, *TITLE_NAMES)
-        titles = texts(table[title][named]).groupby(owners).max().to_numpy(object) if title else None
-        dates = _available_from(table[dated][named], owners, len(own), log) if dated else None
+        titles = texts(table[title][has_id]).groupby(owners).max().to_numpy(object) if title else None
+        dates = _available_from(table[date_column][has_id], owners, len(own), log) if date_column else None
     note = f"--items describes {described:,} of the log's {len(logged):,} items, and {len(own) - described:,} more"
     notes = [f"{note}: {used}." if parts else f"{note}, but no two items have anything in common."]
     if len(own) > described and dates is None:
@@ -120,9 +117,22 @@ def _read_items(source: DataSource, log: Log) -> _ItemTable:
     return _ItemTable(own.ids, parts, titles, dates, notes)
 
 
+def _table_and_id_column(source: DataSource, log: Log) -> tuple[pd.DataFrame, str]:
+    """A table without a header is taken only if its first cell is an item of the log."""
+    names = [name for name in (log.options.item, *ID_NAMES, *ITEMS) if name and not name.isdecimal()]
+    table = read_table(source, names)
+    if is_numbered(table) and text_of(table.iat[0, 0]) not in log.vocabulary.ids:
+        raise no_header(table, "Name the column of ids item_id.")
+    key = table.columns[0] if is_numbered(table) else find(table.columns, *names)
+    if key is None or len(table.columns) < 2:
+        raise UsageError(f"The columns are {listed(table.columns)}. It needs item_id and at least one more.")
+    return table, key
+
+
 def _available_from(column: pd.Series, owners: np.ndarray, size: int, log: Log) -> np.ndarray | None:
     """Each item's earliest date, or UNDATED. None if the column is empty."""
-    times, clock = read_times(column, log.options), log.events.schema.clock
+    times = read_times(column, log.options)
+    clock = log.events.schema.clock
     given = times.values != NO_TIME
     if not given.any():
         return None

@@ -10,57 +10,62 @@ from datamodules.errors import UsageError
 from datamodules.events import Arrays
 
 MAX_WIDTH = 256
-MAX_TOKENS, BATCH = 128, 64
+MAX_TOKENS = 128
+BATCH = 64
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:
-    """A row of zeros, which stands for no vector, stays as it is."""
+    """Scales each row to length 1. A row of zeros, which stands for no vector, stays as it is."""
     rows = np.asarray(rows, np.float32)
     return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
 
 
 def from_tags(tags: Mapping[str, pd.Series], owners: np.ndarray, size: int) -> np.ndarray:
+    """The tf-idf vector of each item's set of `column=word` tags."""
     documents: list[list[str]] = [[] for _ in range(size)]
     for name, column in tags.items():
         for owner, words in zip(owners.tolist(), column, strict=True):
             documents[owner] += [f"{name}={word}" for word in words if word]
-    return _weighted([sorted(set(words)) for words in documents], analyzer=list)
+    return _tf_idf([sorted(set(words)) for words in documents], analyzer=list)
 
 
 def from_text(prose: Mapping[str, pd.Series], owners: np.ndarray, size: int, model: str | None) -> np.ndarray:
+    """The vector of each item's joined texts: from the sentence model if one is named, or else tf-idf."""
     pieces: list[set[tuple[int, str]]] = [set() for _ in range(size)]
     for place, column in enumerate(prose.values()):
         for owner, text in zip(owners.tolist(), column.tolist(), strict=True):
             pieces[owner].add((place, text))
     documents = [". ".join(text for _, text in sorted(own) if text) for own in pieces]
     if model:
-        return _narrowed(_embedded(documents, model))
-    return _weighted(documents, strip_accents="unicode", sublinear_tf=True)
+        return _reduced(_embedded(documents, model))
+    return _tf_idf(documents, strip_accents="unicode", sublinear_tf=True)
 
 
 def from_vectors(blocks: Arrays, owners: np.ndarray, size: int) -> np.ndarray:
+    """The given vectors side by side, each scaled to length 1, and summed over an item's rows."""
     rows = np.hstack([unit_rows(blocks[name]) for name in sorted(blocks)])
     sums = np.zeros((size, rows.shape[1]), np.float32)
     np.add.at(sums, owners, rows)
-    return _narrowed(unit_rows(sums))
+    return _reduced(unit_rows(sums))
 
 
-def _weighted(documents: list[Any], **settings: Any) -> np.ndarray:
-    """tf-idf over the terms that at least two items share: the others liken no item to any."""
+def _tf_idf(documents: list[Any], **settings: Any) -> np.ndarray:
+    """tf-idf over the terms that at least two items share, since the others make no two items similar."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     try:
-        return _narrowed(TfidfVectorizer(min_df=2, dtype=np.float32, **settings).fit_transform(documents))
+        return _reduced(TfidfVectorizer(min_df=2, dtype=np.float32, **settings).fit_transform(documents))
     except ValueError:  # there are no such terms
         return np.zeros((len(documents), 0), np.float32)
 
 
-def _narrowed(rows: Any) -> np.ndarray:
+def _reduced(rows: Any) -> np.ndarray:
+    """Dense unit rows, projected by a truncated SVD if they are wider than MAX_WIDTH."""
     if rows.shape[1] <= MAX_WIDTH:
         return unit_rows(rows if isinstance(rows, np.ndarray) else rows.toarray())
     from sklearn.utils.extmath import randomized_svd
 
-    basis = randomized_svd(rows, min(MAX_WIDTH, rows.shape[0]), n_iter=4, random_state=0)[2]
+    _, _, basis = randomized_svd(rows, min(MAX_WIDTH, rows.shape[0]), n_iter=4, random_state=0)
     return unit_rows(rows @ basis.T)
 
 
@@ -77,7 +82,8 @@ def _embedded(documents: list[str], name: str) -> np.ndarray:
     model = model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu").eval()
     limit = min(MAX_TOKENS, getattr(model.config, "max_position_embeddings", MAX_TOKENS))
     lengths = np.array([len(document) for document in documents])
-    order = np.argsort(lengths, kind="stable")[np.count_nonzero(lengths == 0) :]  # like lengths need little padding
+    order = np.argsort(lengths, kind="stable")  # similar lengths need little padding
+    order = order[lengths[order] > 0]
     means = np.zeros((len(documents), model.config.hidden_size), np.float32)
     for start in range(0, len(order), BATCH):
         rows = order[start : start + BATCH]
@@ -85,5 +91,6 @@ def _embedded(documents: list[str], name: str) -> np.ndarray:
         batch = tokenizer(texts, padding=True, truncation=True, max_length=limit, return_tensors="pt").to(model.device)
         with torch.inference_mode():
             mask = batch["attention_mask"].unsqueeze(-1)
-            means[rows] = ((model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1).clamp(min=1)).cpu().numpy()
+            sums = (model(**batch).last_hidden_state * mask).sum(1)
+            means[rows] = (sums / mask.sum(1).clamp(min=1)).cpu().numpy()
     return unit_rows(means)

@@ -22,7 +22,7 @@ COMING = -2
 
 
 def in_order(rows: LogRows) -> LogRows:
-    """Sequences by key, events by time, ties by row. Sequence codes then run from 0 upwards."""
+    """Sorts sequences by key, events by time, and ties by row. Sequence codes then run from 0 upwards."""
     by_key = np.argsort(keys_of(rows.sequences.texts), kind="stable")
     ranks = np.empty_like(by_key)
     ranks[by_key] = np.arange(len(by_key))
@@ -32,51 +32,54 @@ def in_order(rows: LogRows) -> LogRows:
 
 
 def cut_into_trips(rows: LogRows, gap: str) -> LogRows:
+    """Starts a new sequence after each pause longer than `gap`. The trips of `u` get the ids `u_1`, `u_2` and so on."""
     rows = in_order(rows)
-    owners = rows.sequences.codes
-    starts = np.append(True, (np.diff(owners) != 0) | (np.diff(rows.times.values) > read_gap(gap, rows.times)))
-    counts = np.bincount(owners[starts])
-    numbers = pd.Series(spans(np.ones_like(counts), counts)).astype(str).to_numpy(dtype=object)
-    return replace(rows, sequences=Labels(np.cumsum(starts) - 1, rows.sequences.texts[owners[starts]] + "_" + numbers))
+    users = rows.sequences.codes
+    new_user = np.diff(users) != 0
+    long_pause = np.diff(rows.times.values) > read_gap(gap, rows.times)
+    starts_trip = np.append(True, new_user | long_pause)
+    trip_users = users[starts_trip]
+    trips_each = np.bincount(trip_users)
+    numbers = pd.Series(spans(np.ones_like(trips_each), trips_each)).astype(str).to_numpy(dtype=object)
+    trip_ids = rows.sequences.texts[trip_users] + "_" + numbers
+    return replace(rows, sequences=Labels(np.cumsum(starts_trip) - 1, trip_ids))
 
 
 def arrange(rows: LogRows, notes: list[str]) -> LogRows:
-    """In order, and without an item only at the end of a sequence."""
+    """Sorts the rows, and drops those without an item unless they end their sequence."""
     rows = in_order(rows)
-    inner = np.append(np.diff(rows.sequences.codes) == 0, False)
-    rows = rows.drop(inner & (rows.items.codes < 0), "without an item", notes)
+    not_last = np.append(np.diff(rows.sequences.codes) == 0, False)
+    rows = rows.drop(not_last & (rows.items.codes < 0), "without an item", notes)
     if not len(rows.items.texts):
         raise UsageError("No row has an item.")
     return rows
 
 
 def to_events(rows: LogRows, vocabulary: Vocabulary, columns: Mapping[str, Column], trips: bool) -> Events:
+    """Sorted rows as events. A row without an item gets the code COMING."""
     offsets = offsets_of(np.bincount(rows.sequences.codes))
+    item_codes = np.append(vocabulary.encode(rows.items.texts), np.int32(COMING))  # a missing item's label is -1
     return Events(
         Schema(n_items=len(vocabulary), clock=rows.times.clock, trips=trips, columns=dict(columns)),
-        np.append(vocabulary.encode(rows.items.texts), np.int32(COMING))[rows.items.codes],
-        rows.times.values,
-        offsets,
-        keys_of(rows.sequences.texts),
-        rows.columns,
-        {} if rows.users is None else {USER: rows.users[offsets[:-1]]},
+        items=item_codes[rows.items.codes],
+        times=rows.times.values,
+        offsets=offsets,
+        keys=keys_of(rows.sequences.texts),
+        columns=rows.columns,
+        traits={} if rows.users is None else {USER: rows.users[offsets[:-1]]},
     )
 
 
 def finish(log: Log) -> Log:
     """Takes the coming events out of a log that still holds them, and cuts overlong sequences."""
-    events, ids, notes = log.events, log.sequence_ids, list(log.notes)
+    events = log.events
+    ids = log.sequence_ids
+    notes = list(log.notes)
     ends = events.last_rows
     asking = np.flatnonzero(events.items[ends] == COMING)
     coming = events.known_of(ends[asking])
     events = events.where(events.items != COMING)
-    excess = np.maximum(events.lengths - MAX_SEQUENCE_LENGTH, 0)
-    if cut := int(np.count_nonzero(excess)):
-        notes.append(
-            f"Cut {cut:,} sequence{'s' * (cut > 1)} to the newest {MAX_SEQUENCE_LENGTH:,} events, "
-            f"leaving out {excess.sum():,}; the longest is {ids[excess.argmax()]!r}."
-        )
-        events = events.newest(MAX_SEQUENCE_LENGTH)
+    events = _cut_overlong(events, ids, notes)
     if not events.timed:
         events = replace(events, times=events.positions)
     if not len(asking):
@@ -84,3 +87,17 @@ def finish(log: Log) -> Log:
     filled = np.flatnonzero(events.lengths)
     log = replace(log, queries=Queries(events.take(asking), coming), query_ids=ids[asking], notes=notes)
     return replace(log, events=events.take(filled), sequence_ids=ids[filled])
+
+
+def _cut_overlong(events: Events, ids: np.ndarray, notes: list[str]) -> Events:
+    """Keeps each sequence's newest MAX_SEQUENCE_LENGTH events, and adds a note if that loses any."""
+    excess = np.maximum(events.lengths - MAX_SEQUENCE_LENGTH, 0)
+    n_cut = int(np.count_nonzero(excess))
+    if not n_cut:
+        return events
+    noun = "sequences" if n_cut > 1 else "sequence"
+    notes.append(
+        f"Cut {n_cut:,} {noun} to the newest {MAX_SEQUENCE_LENGTH:,} events, "
+        f"leaving out {excess.sum():,}; the longest is {ids[excess.argmax()]!r}."
+    )
+    return events.newest(MAX_SEQUENCE_LENGTH)

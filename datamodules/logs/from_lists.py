@@ -1,6 +1,6 @@
 """Queries from lists of raw ids, as Python callers and the server give them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -41,46 +41,71 @@ def queries_from_lists(
     `times` and each of `fields` have a value for every event; `users`, the sequences' `ids` and each of `coming` have
     one for every history. `schema` and `options` are the run's.
     """
-    if not _is_sequence(histories) or not all(_is_sequence(own) and not any(map(is_list, own)) for own in histories):
+    if not _is_sequence(histories) or not all(map(_is_flat_sequence, histories)):
         raise UsageError("Each must be a list of item ids, such as [['a', 'b'], ['c']].")
     lengths = np.array([len(history) for history in histories], dtype=np.int64)
     items = vocabulary.encode([text_of(item) for history in histories for item in history])
-    fields, coming = fields or {}, coming or {}
-    for name in fields:
-        if name == TIME or name not in schema.columns:
-            raise unknown("field", name, set(schema.columns) - {TIME} or ["none: this run has no fields"])
-    known = [name for name, column in schema.columns.items() if column.known]
-    for name in coming:
-        if name not in known and (name != TIME or schema.clock == "none"):
-            raise unknown("field of the coming event", name, known or ["none: this run has no such fields"])
+    fields = fields or {}
+    coming = coming or {}
+    _check_names(fields, coming, schema)
 
     positions = spans(np.zeros_like(lengths), lengths)
-    stamps = positions if times is None else _times(_per_event("times", times, lengths), schema, options)
+    event_times = positions if times is None else _times(_per_event("times", times, lengths), schema, options)
     columns = {
-        name: side_column(_per_event(name, values, lengths), schema.columns[name], options, stamps)
+        name: side_column(_per_event(name, values, lengths), schema.columns[name], options, event_times)
         for name, values in fields.items()
     }
-    given = {name: _per_query(name, values, lengths) for name, values in coming.items()}
-    when = _times(given[TIME], schema, options) if TIME in given else np.zeros_like(lengths)
-    ahead = {
-        name: when if name == TIME else side_column(values, schema.columns[name], options, when)
-        for name, values in given.items()
-        if name in known  # a run that did not learn from the coming event's time goes by its own newest event
-    }
+    coming_columns = _coming_columns(coming, lengths, schema, options)
     for name in layouts()[schema.layout].sequence_columns:
-        if name in ahead and name not in columns:
-            columns[name] = np.repeat(ahead[name], lengths)
+        if name in coming_columns and name not in columns:
+            columns[name] = np.repeat(coming_columns[name], lengths)
     traits = {} if users is None else {USER: labels(_per_query("users", users, lengths)).keys()}
-    listed = {name: column for name, column in schema.columns.items() if name in columns or name in ahead}
-    own = schema.model_copy(update={"clock": "none" if times is None else schema.clock, "columns": listed})
+    given = {name: column for name, column in schema.columns.items() if name in columns or name in coming_columns}
+    clock = "none" if times is None else schema.clock
+    query_schema = schema.model_copy(update={"clock": clock, "columns": given})
     keys = np.arange(len(lengths)) if ids is None else keys_of([text_of(name) for name in ids])
-    events = Events(own, items, stamps, offsets_of(lengths), keys, columns, traits)
+    events = Events(query_schema, items, event_times, offsets_of(lengths), keys, columns, traits)
     if times is not None:
-        events = events.gather(slice(None), np.lexsort((stamps, events.owners)), lengths)
+        by_time = np.lexsort((event_times, events.owners))
+        events = events.gather(slice(None), by_time, lengths)
     events = events.newest(MAX_SEQUENCE_LENGTH)
     if not events.timed and events.times is not positions:
         events = replace(events, times=events.positions)
-    return Queries(events, ahead)
+    return Queries(events, coming_columns)
+
+
+def _check_names(fields: Iterable[str], coming: Iterable[str], schema: Schema) -> None:
+    """Refuses a field that the run does not have."""
+    for name in fields:
+        if name == TIME or name not in schema.columns:
+            raise unknown("field", name, set(schema.columns) - {TIME} or ["none: this run has no fields"])
+    known = _known_names(schema)
+    for name in coming:
+        is_time = name == TIME and schema.clock != "none"
+        if name not in known and not is_time:
+            raise unknown("field of the coming event", name, known or ["none: this run has no such fields"])
+
+
+def _known_names(schema: Schema) -> list[str]:
+    return [name for name, column in schema.columns.items() if column.known]
+
+
+def _coming_columns(
+    coming: Mapping[str, Sequence[Any]], lengths: np.ndarray, schema: Schema, options: DataOptions
+) -> dict[str, np.ndarray]:
+    """The fields of the coming events as arrays, with one value for each history."""
+    given = {name: _per_query(name, values, lengths) for name, values in coming.items()}
+    times = _times(given[TIME], schema, options) if TIME in given else np.zeros_like(lengths)
+    known = _known_names(schema)
+    return {
+        name: times if name == TIME else side_column(values, schema.columns[name], options, times)
+        for name, values in given.items()
+        if name in known  # a run that did not learn from the coming event's time goes by its own newest event
+    }
+
+
+def _is_flat_sequence(values: Any) -> bool:
+    return _is_sequence(values) and not any(map(is_list, values))
 
 
 def _is_sequence(values: object) -> bool:
@@ -88,6 +113,7 @@ def _is_sequence(values: object) -> bool:
 
 
 def _per_event(name: str, values: PerEvent, lengths: np.ndarray) -> pd.Series:
+    """One list for each history, flattened into a column."""
     if not _is_sequence(values) or [len(own) if _is_sequence(own) else -1 for own in values] != lengths.tolist():
         raise UsageError(f"{name} needs a list for each history, with one value for each of its items.")
     return pd.Series(list(chain.from_iterable(values)), dtype=object, name=name)
@@ -100,6 +126,7 @@ def _per_query(name: str, values: Sequence[Any], lengths: np.ndarray) -> pd.Seri
 
 
 def _times(values: pd.Series, schema: Schema, options: DataOptions) -> np.ndarray:
+    """Reads times, none of which may be missing or of another kind than the run's."""
     times = read_times(values, options)
     if (times.values == NO_TIME).any():
         raise UsageError(f"{values.name} has a missing value. Give every time, or none.")

@@ -30,11 +30,13 @@ def log_from_table(table: pd.DataFrame, request: LogRequest) -> Log:
         del table
         rows = without_strays(rows, are_queries=request.vocabulary is not None, notes=notes)
         gap = options.session_gap if roles.times or "session_gap" not in request.remembered else None
-        rows = arrange(cut_into_trips(rows, gap) if gap else rows, notes)
+        if gap:
+            rows = cut_into_trips(rows, gap)
+        rows = arrange(rows, notes)
         vocabulary = Vocabulary.of(rows.items.texts) if request.vocabulary is None else request.vocabulary
         events = to_events(rows, vocabulary, request.columns, trips=bool(gap) or roles.are_trips)
     ids = rows.sequences.texts
-    options = options if form == LINES else _to_remember(options, roles, rows)
+    options = options if form == LINES else _options_to_remember(options, roles, rows)
     return Log(events, vocabulary, ids, Queries(events), ids, options, request.name, notes, form)
 
 
@@ -48,8 +50,8 @@ def _check_guess(table: pd.DataFrame, roles: Roles) -> list[str]:
     return [f"Taking {roles.sequence!r} as the sequence and {roles.item!r} as the item, in the order of {order}."]
 
 
-def _to_remember(options: DataOptions, roles: Roles, rows: LogRows) -> DataOptions:
-    """The flags, with what the file decided. An epoch's unit is left open, since its size always tells it."""
+def _options_to_remember(options: DataOptions, roles: Roles, rows: LogRows) -> DataOptions:
+    """The flags, plus what was guessed from the file. A Unix time's unit is left open, as its size tells it."""
     decided = {
         "sequence": None if options.session_gap else roles.sequence,
         "item": roles.item,

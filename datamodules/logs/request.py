@@ -55,8 +55,9 @@ class LogRequest:
         names = flagged(self.options)
         by_number = bool(names) and all(name.isdecimal() for name in names)
         header_words = USUAL if by_number else [*USUAL, *names]
+        allows_lines = self.vocabulary is not None or not by_number
         with about(self.label):
-            table = read_table(self.source, header_words, lines=self.vocabulary is not None or not by_number)
+            table = read_table(self.source, header_words, lines=allows_lines)
             if is_numbered(table) and not by_number:
                 advice = "Name the columns with --sequence, --item and --time, by number if there is no header."
                 raise no_header(table, advice)
@@ -78,7 +79,7 @@ class LogRequest:
     def options_for(self, columns: list[str]) -> tuple[DataOptions, list[str]]:
         """The options that a table with these columns is read by, and the remembered flags that are passed over."""
         options = self.options
-        named = {flag: [name] for flag in ("sequence", "item", "user") if (name := getattr(options, flag))}
+        named = {flag: [getattr(options, flag)] for flag in ("sequence", "item", "user") if getattr(options, flag)}
         named["time"] = time_names(columns, options)
         lacking = [flag for flag, names in named.items() if not all(find(columns, name) for name in names)]
         absent = [flag for flag in lacking if flag in self.remembered]

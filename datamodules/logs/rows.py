@@ -22,7 +22,7 @@ SAMPLED_ROWS = 20_000
 
 @dataclass(frozen=True)
 class LogRows:
-    """Events in the order of the file."""
+    """A log's events as parallel arrays, at first in the order of the file."""
 
     sequences: Labels
     items: Labels
@@ -47,7 +47,8 @@ class LogRows:
         )
 
     def drop(self, unusable: np.ndarray, reason: str, notes: list[str]) -> "LogRows":
-        return self.take(~unusable) if _count_aloud(self.places, unusable, reason, notes) else self
+        """The rows outside the mask `unusable`. A note says how many were dropped, and why."""
+        return self.take(~unusable) if _note_dropped(self.places, unusable, reason, notes) else self
 
 
 def select(table: pd.DataFrame, conditions: list[str]) -> pd.DataFrame:
@@ -60,7 +61,8 @@ def select(table: pd.DataFrame, conditions: list[str]) -> pd.DataFrame:
         allowed.setdefault(need(table.columns, name, "--where"), []).append(value.strip())
     for name, values in allowed.items():
         found = labels(table[name])
-        keep = np.array([text in values for text in (*found.texts, "")])[found.codes]
+        is_allowed = np.array([text in values for text in (*found.texts, "")])  # a missing value's code is -1
+        keep = is_allowed[found.codes]
         if not keep.any():
             raise UsageError(f"No row has {name}={' or '.join(values)}. The values are {listed(found.texts, 10)}.")
         table = table[keep]
@@ -84,10 +86,11 @@ def shared_sequences(table: pd.DataFrame, roles: Roles) -> list[str]:
 
 
 def check_place_is_item(table: pd.DataFrame, roles: Roles) -> None:
-    """A place that stays the same through most sequences is where the person lives, and nothing to predict."""
+    """Refuses a place as the item if it stays the same through most sequences: it is where the person lives."""
     head = table.head(SAMPLED_ROWS)
     places = texts(head[roles.item]).groupby(texts(head[roles.sequence]).array)
-    if (places.nunique()[places.size() > 2] == 1).mean() > 0.5:
+    n_places = places.nunique()[places.size() > 2]
+    if (n_places == 1).mean() > 0.5:
         raise UsageError(
             f"Most sequences keep to one {roles.item!r}, so it is hardly the item to predict. "
             f"The columns are {listed(table.columns)}. Say which to use with --item."
@@ -97,14 +100,19 @@ def check_place_is_item(table: pd.DataFrame, roles: Roles) -> None:
 def read_rows(
     table: pd.DataFrame, roles: Roles, options: DataOptions, columns: Mapping[str, Column], notes: list[str]
 ) -> LogRows:
+    """Reads the typed columns, and drops the rows that lack an id or a time or are logged twice."""
     if TIME in columns and not roles.times:
         raise UsageError("The model needs the time of each event. Name its column with --time.")
-    sequences, items = labels(table[roles.sequence]), labels(table[roles.item])
-    for name, found in ((roles.sequence, sequences), (roles.item, items)):
-        notes += _doubts(name, found.texts)
-    usable = (sequences.codes >= 0) & ((items.codes >= 0) | any(column.known for column in columns.values()))
-    if _count_aloud(table.index, ~usable, f"without a value in {roles.sequence!r} or {roles.item!r}", notes):
-        table, sequences, items = table[usable], sequences.take(usable), items.take(usable)
+    sequences = labels(table[roles.sequence])
+    items = labels(table[roles.item])
+    notes += _notes_on_ids(roles.sequence, sequences.texts)
+    notes += _notes_on_ids(roles.item, items.texts)
+    reads_coming_events = any(column.known for column in columns.values())  # their rows have no item
+    usable = (sequences.codes >= 0) & ((items.codes >= 0) | reads_coming_events)
+    if _note_dropped(table.index, ~usable, f"without a value in {roles.sequence!r} or {roles.item!r}", notes):
+        table = table[usable]
+        sequences = sequences.take(usable)
+        items = items.take(usable)
     times, ties = _read_order(table, roles.times, options)
     if times.format:
         options = options.model_copy(update={"time_format": times.format})
@@ -116,7 +124,7 @@ def read_rows(
     users = None
     if roles.user:
         people = labels(table[roles.user])
-        users = np.where(people.codes >= 0, people.keys(), sequences.keys())  # nobody's sequences share no user
+        users = np.where(people.codes >= 0, people.keys(), sequences.keys())  # no user: the sequence is its own
     rows = LogRows(sequences, items, times, ties, users, sides, table.index)
     if not roles.times:
         return rows
@@ -128,18 +136,23 @@ def read_rows(
 
 
 def without_strays(rows: LogRows, are_queries: bool, notes: list[str]) -> LogRows:
-    """A history may be long past and still wants an answer, so queries lose only placeholders, and never every row."""
+    """Drops the rows whose date lies far from all the others.
+
+    An old history still wants an answer, so queries lose only placeholder dates, and never all their rows.
+    """
     happened = rows.items.codes >= 0  # a coming event may lie as far ahead as the user likes
     if rows.times.clock != "date" or not happened.any():
         return rows
     strays = np.zeros(len(happened), bool)
-    strays[happened] = (placeholder_dates if are_queries else stray_dates)(rows.times.values[happened])
+    find_strays = placeholder_dates if are_queries else stray_dates
+    strays[happened] = find_strays(rows.times.values[happened])
     if are_queries:
         strays &= np.isin(rows.sequences.codes, rows.sequences.codes[happened & ~strays])
     return rows.drop(strays, "with a stray time, far from all the others", notes)
 
 
 def side_column(values: pd.Series, column: Column, options: DataOptions, event_times: np.ndarray) -> np.ndarray:
+    """Reads a side column as `Events.columns` stores its kind. A missing time becomes the event's own."""
     match column.kind:
         case "categorical":
             return labels(values).keys()
@@ -152,29 +165,37 @@ def side_column(values: pd.Series, column: Column, options: DataOptions, event_t
             return np.where(times == NO_TIME, event_times, times)
 
 
-def _doubts(name: str, ids: np.ndarray) -> list[str]:
-    """Ids stay as they are written, but the user should hear if a program has rewritten them as numbers."""
+def _notes_on_ids(name: str, ids: np.ndarray) -> list[str]:
+    """A note if a program seems to have rewritten the ids as numbers. They stay as they are written."""
     if not len(ids):
         raise UsageError(f"The column {name!r} is empty.")
     if all(text.endswith(".0") for text in ids):
         return [f"The ids in {name!r} end in .0, like {ids[0]!r}. Other files must spell them so too."]
     rounded = [text for text in ids if "E+" in text and re.fullmatch(r"\d[.,]\d+E\+\d+", text)]
-    return [f"A spreadsheet seems to have rounded ids in {name!r}, such as {text!r}." for text in rounded[:1]]
+    if rounded:
+        return [f"A spreadsheet seems to have rounded ids in {name!r}, such as {rounded[0]!r}."]
+    return []
 
 
-def _count_aloud(places: pd.Index, unusable: np.ndarray, reason: str, notes: list[str]) -> int:
-    if count := int(np.count_nonzero(unusable)):
-        if count == len(places):
-            raise UsageError(f"Every row is {reason}.")
-        first = place_of(places[unusable].sort_values(), 0)
-        notes.append(f"Dropped {count:,} row{'s' * (count > 1)} {reason}, the first on {first}.")
+def _note_dropped(places: pd.Index, unusable: np.ndarray, reason: str, notes: list[str]) -> int:
+    """Adds a note on the rows within the mask `unusable`, and returns their number. All rows is an error."""
+    count = int(np.count_nonzero(unusable))
+    if not count:
+        return 0
+    if count == len(places):
+        raise UsageError(f"Every row is {reason}.")
+    first = place_of(places[unusable].sort_values(), 0)
+    noun = "rows" if count > 1 else "row"
+    notes.append(f"Dropped {count:,} {noun} {reason}, the first on {first}.")
     return count
 
 
 def _read_order(table: pd.DataFrame, names: list[str], options: DataOptions) -> tuple[Times, list[np.ndarray]]:
+    """The times and their tie-breakers. A time of day after a date is added to it."""
     if not names:
         return Times(np.zeros(len(table), np.int64), "none"), []
-    times, ties = read_times(table[names[0]], options), []
+    times = read_times(table[names[0]], options)
+    ties = []
     for name in names[1:]:
         if times.clock == "date" and is_time_of_day(table[name]):
             within = times_of_day(table[name])

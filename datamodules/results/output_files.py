@@ -66,7 +66,7 @@ def _target(out: str | Path) -> Path:
 
 
 def _is_stream(out: Path) -> bool:
-    """A device, a pipe or a file that the shell has opened cannot be replaced."""
+    """Whether this is a device, a pipe or a file that the shell has opened, none of which can be replaced."""
     return bool(_DESCRIPTOR.fullmatch(str(out))) or (out.exists() and not out.is_file())
 
 

@@ -19,17 +19,17 @@ _ANSWER_NAMES = [*ITEMS, "target", "answer", "truth", "label"]
 
 
 def read_recommendations(source: DataSource) -> pd.DataFrame:
-    """The long form, from itself, a contest's submission or lines of `id item item ...`. Scores may be NaN."""
+    """Reads the long form, a contest's submission or lines of `id item item ...`.
+
+    The result is in the long form, sorted by rank within each query. Its scores may be NaN.
+    """
     with about(_name(source)):
-        headed = [name for form in submissions().values() if form.has_header for name in form.columns]
-        table = read_table(source, [*_QUERY_NAMES, *ITEMS, "rank", "score", *headed], lines=True)
+        submission_names = [name for form in submissions().values() if form.has_header for name in form.columns]
+        table = read_table(source, [*_QUERY_NAMES, *ITEMS, "rank", "score", *submission_names], lines=True)
         item = None if is_numbered(table) else find(table.columns, *ITEMS)
         frame = _from_long(table, item) if item else _from_wide(table)
-        for column, what in (("rank", "rank"), ("item_id", "item")):
-            if (again := frame.duplicated(["sequence_id", column])).any():
-                row = frame[again].iloc[0]
-                place = f"{frame.index.name} {row.name}"
-                raise UsageError(f"{row['sequence_id']!r} has the {what} {row[column]} again on {place}.")
+        _check_no_repeat(frame, "rank", "rank")
+        _check_no_repeat(frame, "item_id", "item")
     order = np.lexsort((frame["rank"], frame["sequence_id"].factorize()[0]))
     return frame.iloc[order].reset_index(drop=True)
 
@@ -39,24 +39,45 @@ def read_truth(source: DataSource) -> pd.DataFrame:
     with about(_name(source)):
         table = read_table(source, [*_QUERY_NAMES, *_ANSWER_NAMES], lines=True)
         if is_numbered(table):
-            table = _without_heading(table)
-            names = {len(layout.answer_columns): list(layout.answer_columns) for layout in layouts().values()}
-            if len(table.columns) not in names:
-                raise no_header(table, "Name the columns sequence_id and item_id.")
-            table = table.set_axis(names[len(table.columns)], axis=1)
-        item = find(table.columns, *_ANSWER_NAMES)
-        sequence = find(table.columns, *_QUERY_NAMES)
-        if len(table.columns) == 2 and (item or sequence):
-            (other,) = table.columns.drop(item or sequence)
-            sequence, item = sequence or other, item or other
-        if not sequence or not item:
-            raise UsageError(f"The columns are {listed(table.columns)}. Name two of them sequence_id and item_id.")
+            table = _with_answer_names(_without_heading(table))
+        sequence, item = _answer_columns(table)
         frame = pd.DataFrame({"sequence_id": _ids(table[sequence]), "item_id": _ids(table[item])})
         for layout in layouts().values():
             frame = frame.assign(**layout.answer_fields(table))
-        if (again := frame["sequence_id"].duplicated()).any():
+        again = frame["sequence_id"].duplicated()
+        if again.any():
             raise bad_cell(table[sequence], again, "already has an answer. Give each query one.")
     return frame.reset_index(drop=True)
+
+
+def _check_no_repeat(frame: pd.DataFrame, column: str, noun: str) -> None:
+    """Refuses a list that has the same value of `column` twice."""
+    again = frame.duplicated(["sequence_id", column])
+    if again.any():
+        row = frame[again].iloc[0]
+        place = f"{frame.index.name} {row.name}"
+        raise UsageError(f"{row['sequence_id']!r} has the {noun} {row[column]} again on {place}.")
+
+
+def _with_answer_names(table: pd.DataFrame) -> pd.DataFrame:
+    """Names the columns of headerless answers after the layout whose answers have so many."""
+    names_by_width = {len(layout.answer_columns): list(layout.answer_columns) for layout in layouts().values()}
+    if len(table.columns) not in names_by_width:
+        raise no_header(table, "Name the columns sequence_id and item_id.")
+    return table.set_axis(names_by_width[len(table.columns)], axis=1)
+
+
+def _answer_columns(table: pd.DataFrame) -> tuple[str, str]:
+    """The names of the query column and the item column. Of two columns, only one needs a usual name."""
+    item = find(table.columns, *_ANSWER_NAMES)
+    sequence = find(table.columns, *_QUERY_NAMES)
+    if len(table.columns) == 2 and (item or sequence):
+        (other,) = table.columns.drop(item or sequence)
+        sequence = sequence or other
+        item = item or other
+    if not sequence or not item:
+        raise UsageError(f"The columns are {listed(table.columns)}. Name two of them sequence_id and item_id.")
+    return sequence, item
 
 
 def _name(source: DataSource) -> object:
@@ -64,8 +85,10 @@ def _name(source: DataSource) -> object:
 
 
 def _from_long(table: pd.DataFrame, item: str) -> pd.DataFrame:
-    """Without ranks the scores give the order, and without scores the rows do."""
-    sequence, rank, score = (find(table.columns, *names) for names in (_QUERY_NAMES, ["rank"], ["score"]))
+    """Reads a row for each recommendation. Without ranks the scores give the order, and without scores the rows do."""
+    sequence = find(table.columns, *_QUERY_NAMES)
+    rank = find(table.columns, "rank")
+    score = find(table.columns, "score")
     if not sequence:
         raise UsageError(f"The columns are {listed(table.columns)}. Name one of them sequence_id.")
     ids = _ids(table[sequence])
@@ -79,33 +102,53 @@ def _from_long(table: pd.DataFrame, item: str) -> pd.DataFrame:
 
 
 def _from_wide(table: pd.DataFrame) -> pd.DataFrame:
-    """A row for each query: its id, then its items."""
+    """Reads a row for each query: its id, then its items."""
     if is_numbered(table):
         table = _without_heading(table)
         sequence, *ranked = table.columns
     else:
         sequence = find(table.columns, *_QUERY_NAMES)
-        places = {name: int(found[1]) for name in table.columns if (found := re.search(r"(\d+)$", normalised(name)))}
-        ranked = sorted(places, key=places.__getitem__)
+        ranked = _rank_columns(table)
     if not sequence or not ranked:
         raise UsageError(f"The columns are {listed(table.columns)}, not {', '.join(LONG)} nor those of a submission.")
     ids = _ids(table[sequence])
-    if (again := ids.duplicated()).any():
+    again = ids.duplicated()
+    if again.any():
         raise bad_cell(table[sequence], again, "already has a row. Give each query one.")
     items = np.column_stack([labels(table[name]).values() for name in ranked])
     rows, ranks = np.nonzero(items != "")
-    columns = ids.array[rows], ranks + 1, pd.array(items[rows, ranks], str), np.nan
-    return pd.DataFrame(dict(zip(LONG, columns, strict=True)), table.index[rows])
+    columns = {
+        "sequence_id": ids.array[rows],
+        "rank": ranks + 1,
+        "item_id": pd.array(items[rows, ranks], str),
+        "score": np.nan,
+    }
+    return pd.DataFrame(columns, table.index[rows])
+
+
+def _rank_columns(table: pd.DataFrame) -> list[str]:
+    """The columns whose names end in a number, such as `city_id_1`, in the order of those numbers."""
+    ranks = {}
+    for name in table.columns:
+        found = re.search(r"(\d+)$", normalised(name))
+        if found:
+            ranks[name] = int(found[1])
+    return sorted(ranks, key=lambda name: ranks[name])
 
 
 def _without_heading(table: pd.DataFrame) -> pd.DataFrame:
     """Drops a header of unusual names: words over a column of numbers."""
     numeric = np.column_stack([texts(column).str.isdecimal() for _, column in table.head(100).items()])
-    return table.iloc[1:] if len(table) > 1 and numeric[1:].all(axis=0).any() and not numeric[0].any() else table
+    has_numeric_column = len(table) > 1 and numeric[1:].all(axis=0).any()
+    if has_numeric_column and not numeric[0].any():
+        return table.iloc[1:]
+    return table
 
 
 def _ids(column: pd.Series) -> pd.Series:
+    """The column's ids as text. An empty one is an error."""
     found = labels(column)
-    if (missing := found.codes < 0).any():
+    missing = found.codes < 0
+    if missing.any():
         raise UsageError(f"{column.name!r} is empty on {place_of(column.index, int(missing.argmax()))}.")
     return pd.Series(pd.array(found.texts, str).take(found.codes), column.index)

@@ -23,21 +23,28 @@ CELLS_PER_PIECE = 2**16
 
 
 class TopLists(NamedTuple):
-    """A row a query, best first. Ids are looked up a piece at a time, so a file never stands in memory whole."""
+    """Recommendations with a row for each query, best first.
+
+    Raw ids are looked up a piece at a time, so a CSV file is never in memory whole.
+    """
 
     query_ids: pa.Array
     item_ids: pa.Array
     items: np.ndarray
-    """Places in `item_ids`. A short row ends in negative ones."""
+    """Indices into `item_ids`. A short row ends in negative ones."""
     scores: np.ndarray
     input_files: Callable[[], Iterable[Path]] = tuple
     """Lists the files of the run and the data, which `write` must not replace."""
 
     def frame(self) -> pd.DataFrame:
+        """The long form: a row for each recommendation."""
         return self._table(None).to_pandas()
 
     def write(self, out: str | Path | None, format: str = "long") -> None:
-        """As CSV, or as Parquet if `out` ends so. None is standard output. `format` is long, or a contest's name."""
+        """Writes CSV, or Parquet if `out` ends in .parquet. None is standard output.
+
+        `format` is long, or a contest's name.
+        """
         submission = submissions().get(format)
         if format != "long" and not submission:
             raise unknown("format", format, ["long", *submissions()])
@@ -45,13 +52,7 @@ class TopLists(NamedTuple):
             width = submission.width
             raise UsageError(f"--format {format} needs {width} items for every query. Pass --k {width}.")
         if out is None:
-            sys.stdout.flush()
-            for piece in self._csv_for(sys.stdout, submission):  # UTF-8 whatever the locale; a notebook takes only text
-                if hasattr(sys.stdout, "buffer"):
-                    sys.stdout.buffer.write(piece)
-                else:
-                    sys.stdout.write(str(piece, "utf-8"))
-            sys.stdout.flush()
+            self._print(submission)
             return
         check_output(out, self.input_files())
         if Path(out).suffix.lower() == ".parquet":
@@ -59,6 +60,15 @@ class TopLists(NamedTuple):
         else:
             with writing(out) as file:
                 file.writelines(self._csv_for(file, submission))
+
+    def _print(self, submission: Submission | None) -> None:
+        sys.stdout.flush()
+        for piece in self._csv_for(sys.stdout, submission):
+            if hasattr(sys.stdout, "buffer"):  # UTF-8 whatever the locale
+                sys.stdout.buffer.write(piece)
+            else:  # a notebook takes only text
+                sys.stdout.write(str(piece, "utf-8"))
+        sys.stdout.flush()
 
     @property
     def _rows_per_piece(self) -> int:
@@ -68,7 +78,9 @@ class TopLists(NamedTuple):
         return self.items.shape[1] >= width and bool((self.items[:, width - 1] >= 0).all())
 
     def _piece(self, start: int, stop: int, submission: Submission | None) -> pa.RecordBatch:
-        query_ids, items = self.query_ids[start:stop], self.items[start:stop]
+        """The queries from `start` to `stop`, as a submission or else in the long form."""
+        query_ids = self.query_ids[start:stop]
+        items = self.items[start:stop]
         if submission:
             ranked = [self.item_ids.take(items[:, rank]) for rank in range(submission.width)]
             return pa.record_batch([query_ids, *ranked], submission.columns)
@@ -80,21 +92,25 @@ class TopLists(NamedTuple):
 
     def _table(self, submission: Submission | None) -> pa.Table:
         size = self._rows_per_piece
-        return pa.Table.from_batches(
-            in_threads(lambda a, b: self._piece(a, b, submission), len(self.items), size, size)
-        )
+        pieces = in_threads(lambda start, stop: self._piece(start, stop, submission), len(self.items), size, size)
+        return pa.Table.from_batches(pieces)
 
     def _csv_for(self, file: IO, submission: Submission | None) -> Iterator[bytes | pa.Buffer]:
-        """Files and pipes get the exact ids, and a terminal harmless ones."""
+        """The CSV in pieces. Files and pipes get the exact ids, and a terminal gets control codes escaped."""
         pieces = self._csv(submission)
         return (printable(str(piece, "utf-8")).encode() for piece in pieces) if file.isatty() else pieces
 
+    def _needs_quotes(self) -> bool:
+        """Whether a query's id, or that of a listed item, holds a comma, a quote or a line break."""
+        special = r'[",\r\n]'
+        if np.asarray(pc.match_substring_regex(self.query_ids, special)).any():
+            return True
+        special_items = np.asarray(pc.match_substring_regex(self.item_ids, special))
+        return bool(special_items.any() and np.append(special_items, False)[self.items].any())
+
     def _csv(self, submission: Submission | None) -> Iterator[bytes | pa.Buffer]:
         # Arrow quotes all text or none, and the contests' scripts expect none.
-        odd_queries, odd_items = (
-            np.asarray(pc.match_substring_regex(ids, r'[",\r\n]')) for ids in (self.query_ids, self.item_ids)
-        )
-        quoted = odd_queries.any() or (odd_items.any() and np.append(odd_items, False)[self.items].any())
+        quoted = self._needs_quotes()
         options = pyarrow.csv.WriteOptions(
             include_header=False, batch_size=2**13, quoting_style="needed" if quoted else "none"
         )
@@ -107,5 +123,6 @@ class TopLists(NamedTuple):
             return sink.getvalue()
 
         if not submission or submission.has_header:
-            yield (",".join(self._piece(0, 0, submission).column_names) + "\n").encode()
+            names = self._piece(0, 0, submission).column_names
+            yield (",".join(names) + "\n").encode()
         yield from streamed(lines, len(self.items), self._rows_per_piece, self._rows_per_piece)
