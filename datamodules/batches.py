@@ -1,5 +1,6 @@
 """Packed rows of encoded events as tensors, with everything hidden that a prediction must not see."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -29,10 +30,10 @@ class Batch(NamedTuple):
     """The flat indices of the slots to predict."""
 
     def visible(self, causal: bool) -> Tensor:
-        """Rows x slots x slots: whether a slot may look at another."""
+        """The attention mask, rows x slots x slots: whether a slot may look at another."""
         columns = torch.arange(self.positions.shape[1], device=self.positions.device)
-        windows = columns - self.positions
-        same_window = windows[:, :, None] == windows[:, None, :]
+        window_starts = columns - self.positions
+        same_window = window_starts[:, :, None] == window_starts[:, None, :]
         return same_window & (columns[:, None] >= columns) if causal else same_window
 
     def lags(self, count: int) -> tuple[Tensor, Tensor]:
@@ -43,11 +44,12 @@ class Batch(NamedTuple):
 
 
 def make_batch(encoder: Encoder, encoded: Encoded, rows: PackedRows, predicted: np.ndarray) -> Batch:
-    """`predicted` is a mask over the slots."""
+    """The tensors of packed rows, with what must be hidden blanked. `predicted` masks the slots to predict."""
     padding = rows.events == PADDING
     masked = encoder.options.objective == "masked"
+    # The event whose item a slot shows: its own if the objective is masked, else the one before.
     shown = np.maximum(rows.events - (0 if masked else 1), 0)
-    hidden = padding | predicted if masked else padding
+    hidden = (padding | predicted) if masked else padding
     features = {}
     for feature in encoder.shape.features:
         values = encoded.features[feature.name][rows.events if feature.known else shown]
@@ -59,7 +61,7 @@ def make_batch(encoder: Encoder, encoded: Encoded, rows: PackedRows, predicted: 
 
 
 class QueryBatches:
-    """Batches that predict the coming events, each with the query that each of its predictions belongs to."""
+    """Batches that predict the queries' coming events. Each comes with the query index of each prediction."""
 
     def __init__(self, encoder: Encoder, queries: Queries, slots: int) -> None:
         self.encoder = encoder
@@ -68,8 +70,10 @@ class QueryBatches:
         lengths = np.minimum(queries.history.lengths, encoder.options.max_length) + coming_slot
         self.widest = encoder.options.max_length + coming_slot
         self.windows = Windows(offsets[1:] - lengths, lengths)
-        order = np.argsort(lengths, kind="stable")  # like with like keeps the rows short
-        self.members = np.split(order, np.flatnonzero(np.diff(offsets_of(lengths[order])[:-1] // slots)) + 1)
+        order = np.argsort(lengths, kind="stable")  # similar lengths in a batch keep its rows short
+        # A new batch begins each time the running total of slots passes a multiple of `slots`.
+        batch_numbers = offsets_of(lengths[order])[:-1] // slots
+        self.members = np.split(order, np.flatnonzero(np.diff(batch_numbers)) + 1)
 
     def __len__(self) -> int:
         return len(self.members)
@@ -77,8 +81,10 @@ class QueryBatches:
     def __getitem__(self, index: int) -> tuple[np.ndarray, Batch]:
         members = self.members[index]
         windows = self.windows.take(members)
-        layout = Packing.of(windows.lengths, min(-(-int(windows.lengths.max()) // ROW_SLOTS) * ROW_SLOTS, self.widest))
-        ends = layout.places + windows.lengths - 1
-        predicted = np.zeros((layout.n_rows, layout.width), dtype=bool)
-        predicted.flat[ends] = True
-        return members[np.argsort(ends)], make_batch(self.encoder, self.encoded, layout.fill(windows), predicted)
+        rounded_width = math.ceil(int(windows.lengths.max()) / ROW_SLOTS) * ROW_SLOTS
+        packing = Packing.of(windows.lengths, min(rounded_width, self.widest))
+        last_slots = packing.places + windows.lengths - 1
+        predicted = np.zeros((packing.n_rows, packing.width), dtype=bool)
+        predicted.flat[last_slots] = True
+        batch = make_batch(self.encoder, self.encoded, packing.fill(windows), predicted)
+        return members[np.argsort(last_slots)], batch

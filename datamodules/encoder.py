@@ -13,19 +13,26 @@ from datamodules.network_inputs.options import InputOptions
 from datamodules.network_inputs.recipes import recipes
 from datamodules.network_inputs.trip_features import TripView, inputs_of
 from datamodules.network_inputs.trip_statistics import TripStatistics
-from datamodules.options import TIME, USER, Options
+from datamodules.options import TIME, USER, Column, Options
 from datamodules.utils.arrays import positions_in, prefixed, section
 from datamodules.vocabulary import NO_ITEM
 
-DIRECTION, SEQUENCE, REGULAR = "<direction>", "<sequence>", "<regular>"
+DIRECTION = "<direction>"
+SEQUENCE = "<sequence>"
+REGULAR = "<regular>"
 OPTIONAL = {SEQUENCE: "sequence", REGULAR: USER}
 """The features that a query may lack, with the field that each is made from."""
 REGULARS_TRIPS = 5
-MAX_RARE, RARE_SHARE = 9, 0.075
+"""A user with at least so many trips is a regular, and gets an embedding."""
+MAX_RARE = 9
+RARE_SHARE = 0.075
 LARGEST_COUNT = 400
+"""Counts are clipped to this before they are embedded."""
 
 
 class InputFeature(Options):
+    """One side feature that a network takes beside the item."""
+
     name: str
     kind: Literal["categorical", "numeric", "vector", "item"]
     known: bool
@@ -48,42 +55,45 @@ class Shape(Options):
 
     @property
     def rare(self) -> int:
+        """The token that all rare and unknown items share."""
         return self.n_classes
 
     @property
     def blank(self) -> int:
-        """Padding, and a hidden item."""
+        """The token of padding and of a hidden item."""
         return self.n_classes + 1
 
 
 class Encoded(NamedTuple):
-    """A row an event."""
+    """The item token and the feature values of each event."""
 
     tokens: np.ndarray
     features: dict[str, np.ndarray]
 
 
 class Encoder:
+    """Turns events into a network's inputs, with the tokens, category tables and scales fitted on training events."""
+
     def __init__(self, options: InputOptions, shape: Shape, arrays: Arrays) -> None:
-        self.options, self.shape, self.arrays = options, shape, arrays
+        self.options = options
+        self.shape = shape
+        self.arrays = arrays
         self.classes = arrays["classes"]
         """The item code of each token that can be recommended."""
         self._unknown_code = len(arrays["tokens"]) - 1
         self.tokens = np.insert(arrays["tokens"], self._unknown_code, shape.rare)
-        """By item code. Two more follow: rare, for an item outside the vocabulary, and at -1 blank, for no item."""
+        """The token of each item code, followed by rare (for an unknown item) and, at index -1, blank (for no item)."""
         self.statistics = TripStatistics(section("statistics", arrays))
 
     @classmethod
     def fit(cls, events: Events, backwards: Events, options: InputOptions, repeats: bool) -> tuple[Self, Encoded]:
         """The encoder, and the training rows: those of `events`, then those of their reversed copies."""
-        counts = events.counts
-        trained = np.flatnonzero(counts > rare_limit(events, options))
+        trained = np.flatnonzero(events.counts > rare_limit(events, options))
         if not len(trained):
             raise UsageError(f"No item has more than {options.rare} events. Lower `rare`.")
-        classes = np.concatenate([trained, np.flatnonzero(events.described & (counts == 0))]).astype(np.int32)
-        tokens = np.full(events.n_items + 1, len(classes), np.int32)
-        tokens[classes] = np.arange(len(classes))
-        tokens[NO_ITEM] = len(classes) + 1
+        content_only = np.flatnonzero(events.described & (events.counts == 0))
+        classes = np.concatenate([trained, content_only]).astype(np.int32)
+        tokens = _token_table(classes, events.n_items)
 
         features = list(_features_of(events, options, len(backwards) > 0))
         statistics = TripStatistics.of(TripView(events, options), [f.name for f in features if f.built_in])
@@ -91,8 +101,12 @@ class Encoder:
         views = [TripView(part, options) for part in (events, backwards) if len(part)]
         raw = {}
         for index, feature in enumerate(features):
-            parts = [_raw(feature, view, statistics, out_of_fold=True, reverse=bool(i)) for i, view in enumerate(views)]
-            values = raw[feature.name] = np.concatenate(parts)
+            parts = [
+                _raw_values(feature, view, statistics, out_of_fold=True, reverse=number > 0)
+                for number, view in enumerate(views)
+            ]
+            values = np.concatenate(parts)
+            raw[feature.name] = values
             table, size = _table_of(feature, regulars(events) if feature.name == REGULAR else values)
             arrays[f"tables.{feature.name}"] = table
             features[index] = feature.model_copy(update={"size": size})
@@ -112,7 +126,7 @@ class Encoder:
         items = queries.history.items
         history = replace(queries.history, items=np.where(items == NO_ITEM, np.int32(self._unknown_code), items))
         trips = TripView(_with_coming(replace(queries, history=history)), self.options)
-        raw = {feature.name: _raw(feature, trips, self.statistics) for feature in self.shape.features}
+        raw = {feature.name: _raw_values(feature, trips, self.statistics) for feature in self.shape.features}
         return self._encoded(trips.events.items, raw), trips.events.offsets
 
     @property
@@ -123,29 +137,41 @@ class Encoder:
     def needs(self) -> set[str]:
         """The query fields that the features are made from."""
         fields = set()
-        for feature in (feature for feature in self.shape.features if feature.name not in (DIRECTION, *OPTIONAL)):
-            recipe = recipes()[feature.name] if feature.built_in else None
-            names = inputs_of(recipe, self.options) if recipe else [feature.name]
+        for feature in self.shape.features:
+            if feature.name == DIRECTION or feature.name in OPTIONAL:
+                continue
+            if feature.built_in:
+                recipe = recipes()[feature.name]
+                names = inputs_of(recipe, self.options)
+                reads_own_event = recipe.role == "inputs" and recipe.compute is not None
+            else:
+                names = [feature.name]
+                reads_own_event = True
             fields.update(names)
-            if feature.known and (not recipe or (recipe.role == "inputs" and recipe.compute)):
+            if feature.known and reads_own_event:
                 fields.update(f"coming.{name}" for name in names)
         return fields
 
     def _encoded(self, items: np.ndarray, raw: Arrays) -> Encoded:
         features = {}
         for feature in self.shape.features:
-            values, table = raw[feature.name], self.arrays[f"tables.{feature.name}"]
+            values = raw[feature.name]
+            table = self.arrays[f"tables.{feature.name}"]
             if feature.kind == "item":
                 features[feature.name] = self.tokens[values]
             elif feature.kind == "categorical":  # row 0 stands for a hidden or unseen value
                 features[feature.name] = (positions_in(table, values) + 1).astype(np.int32)
             else:
-                features[feature.name] = np.nan_to_num((values - table[0]) / table[1]).astype(np.float32)
+                mean, deviation = table
+                features[feature.name] = np.nan_to_num((values - mean) / deviation).astype(np.float32)
         return Encoded(self.tokens[items], features)
 
 
 def rare_limit(events: Events, options: InputOptions) -> int:
-    """On trips, the highest count up to 9 at which rare items still hold only a small share of the events."""
+    """The count up to which an item is rare.
+
+    Unless the options give it, on trips it is the highest count up to 9 that leaves rare items a small share of events.
+    """
     if options.rare is not None or not events.schema.trips:
         return options.rare or 0
     counts = events.counts
@@ -153,6 +179,7 @@ def rare_limit(events: Events, options: InputOptions) -> int:
 
 
 def reverses(events: Events, options: InputOptions) -> bool:
+    """Whether training also uses the sequences backwards."""
     return events.schema.trips if options.reverse is None else options.reverse
 
 
@@ -162,23 +189,21 @@ def regulars(events: Events) -> np.ndarray:
     return users[trips >= REGULARS_TRIPS]
 
 
+def _token_table(classes: np.ndarray, n_items: int) -> np.ndarray:
+    """The token of each item code: its index in `classes`, or else rare. A last entry maps NO_ITEM to blank."""
+    rare = len(classes)
+    blank = rare + 1
+    tokens = np.full(n_items + 1, rare, np.int32)
+    tokens[classes] = np.arange(len(classes))
+    tokens[NO_ITEM] = blank
+    return tokens
+
+
 def _features_of(events: Events, options: InputOptions, reversing: bool) -> Iterator[InputFeature]:
+    """Every feature that the network gets, in its order of inputs. Their sizes are not set yet."""
     declared = {name: column for name, column in options.features.items() if column}
-    known = {name: column.known for name, column in (events.schema.columns | declared).items()}
-    if events.schema.clock != "date" or not layout_of(events).has_calendar:
-        known.pop(TIME, None)
-    if USER in events.traits:
-        known[USER] = True
-    embeds = events.schema.trips if options.embed_counts is None else options.embed_counts
-    for name, recipe in recipes().items():
-        inputs = inputs_of(recipe, options)
-        wanted = options.trip_features and name not in options.without and name not in declared
-        echoes = recipe.role == "earlier items"
-        if wanted and known.keys() >= set(inputs) and not (echoes and options.objective == "masked"):
-            counted: Literal["categorical", "numeric"] = "categorical" if embeds else "numeric"
-            is_known = echoes or (recipe.role == "inputs" and all(known[column] for column in inputs))
-            kind = counted if recipe.kind == "count" else recipe.kind
-            yield InputFeature(name=name, kind=kind, known=is_known, built_in=True)
+    if options.trip_features:
+        yield from _built_in_features(events, options, declared)
     for name, column in declared.items():
         if column.kind != "time":
             yield InputFeature(name=name, kind=column.kind, known=column.known)
@@ -190,9 +215,31 @@ def _features_of(events: Events, options: InputOptions, reversing: bool) -> Iter
         yield InputFeature(name=SEQUENCE, kind="categorical", known=True)
 
 
-def _raw(
+def _built_in_features(events: Events, options: InputOptions, declared: dict[str, Column]) -> Iterator[InputFeature]:
+    """The trip features whose columns the log has, less those that are switched off or would show a masked item."""
+    known = {name: column.known for name, column in (events.schema.columns | declared).items()}
+    if events.schema.clock != "date" or not layout_of(events).has_calendar:
+        known.pop(TIME, None)
+    if USER in events.traits:
+        known[USER] = True
+    embed_counts = events.schema.trips if options.embed_counts is None else options.embed_counts
+    count_kind: Literal["categorical", "numeric"] = "categorical" if embed_counts else "numeric"
+    for name, recipe in recipes().items():
+        inputs = inputs_of(recipe, options)
+        if name in options.without or name in declared or not known.keys() >= set(inputs):
+            continue
+        shows_earlier_item = recipe.role == "earlier items"
+        if shows_earlier_item and options.objective == "masked":
+            continue
+        is_known = shows_earlier_item or (recipe.role == "inputs" and all(known[column] for column in inputs))
+        kind = count_kind if recipe.kind == "count" else recipe.kind
+        yield InputFeature(name=name, kind=kind, known=is_known, built_in=True)
+
+
+def _raw_values(
     feature: InputFeature, trips: TripView, statistics: TripStatistics, out_of_fold: bool = False, reverse: bool = False
 ) -> np.ndarray:
+    """A feature's value for each event, before categories are numbered and numbers standardised."""
     events = trips.events
     if feature.name == DIRECTION:
         return np.full(len(events), int(reverse))
@@ -220,16 +267,20 @@ def _table_of(feature: InputFeature, values: np.ndarray) -> tuple[np.ndarray, in
         distinct = np.unique(values)
         return distinct, len(distinct) + 1
     present = np.ma.masked_invalid(values)
-    mean, deviation = present.mean(axis=0, dtype=float).filled(0), present.std(axis=0, dtype=float).filled(0)
-    return np.stack([mean, np.where(deviation > 1e-6, deviation, 1)]).astype(np.float32), values.shape[1]
+    mean = present.mean(axis=0, dtype=float).filled(0)
+    deviation = present.std(axis=0, dtype=float).filled(0)
+    deviation = np.where(deviation > 1e-6, deviation, 1)
+    return np.stack([mean, deviation]).astype(np.float32), values.shape[1]
 
 
 def _with_coming(queries: Queries) -> Events:
-    history, ends = queries.history, queries.history.offsets[1:]
+    """The histories, each with its coming event appended as a row without an item."""
+    history = queries.history
+    ends = history.offsets[1:]
 
     def extended(name: str, values: np.ndarray) -> np.ndarray:
         # What is not known of the coming event is hidden later, so any filler does.
-        return np.insert(values, ends, queries.coming.get(name, values[ends - 1]), axis=0)
+        return np.insert(values, ends, queries.coming.get(name, values[history.last_rows]), axis=0)
 
     return replace(
         history,

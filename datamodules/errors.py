@@ -13,7 +13,7 @@ class Diverged(UsageError):
 
 
 class OutOfTime(UsageError):
-    """A model cannot be fitted by its deadline. What contains it goes on without it."""
+    """A model cannot be fitted by its deadline. A blend or ranker that contains it goes on without it."""
 
     def __init__(self, message: str = "The time limit leaves no room for one epoch.") -> None:
         super().__init__(message)

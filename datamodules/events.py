@@ -76,6 +76,7 @@ class Events:
 
     @property
     def timed(self) -> bool:
+        """Whether `times` came from the log. Otherwise they are positions."""
         return self.schema.clock != "none"
 
     @cached_property
@@ -113,10 +114,11 @@ class Events:
 
     @property
     def described(self) -> np.ndarray:
-        """Mask of the items that have content."""
-        return np.logical_or.reduce(
-            [np.zeros(self.n_items, bool), *(rows.any(axis=1) for rows in self.content.values())]
-        )
+        """Mask of the items that have a content vector."""
+        described = np.zeros(self.n_items, bool)
+        for vectors in self.content.values():
+            described |= vectors.any(axis=1)
+        return described
 
     @property
     def has_item_table(self) -> bool:
@@ -128,15 +130,16 @@ class Events:
         return credible_range(self.times) if self.timed else (int(self.times.min()), int(self.times.max()))
 
     def time_scale(self, given: float | None, median_gaps: float) -> float:
-        """In the unit of `times`: `given` seconds (or counts), or else so many median gaps within a sequence.
+        """A length of time in the unit of `times`: `given` seconds (or counts), or else `median_gaps` median gaps.
 
-        It is infinite for a log without times, which turns every weight by time into 1.
+        Gaps are taken within sequences. A log without times gives infinity, which turns every weight by time into 1.
         """
         if not self.timed:
             return np.inf
         if given is not None:
             return given * SECOND
-        gaps = np.diff(self.times)[self.positions[1:] > 0]
+        same_sequence = self.positions[1:] > 0
+        gaps = np.diff(self.times)[same_sequence]
         gaps = gaps[gaps > 0]
         return median_gaps * float(np.median(gaps)) if len(gaps) else np.inf
 
@@ -144,25 +147,28 @@ class Events:
         """Mask of the items that exist by the end of these events. `undated` decides for those without a date."""
         if self.available_from is None:
             return np.broadcast_to(undated, self.n_items)
-        return np.where(self.available_from == UNDATED, undated, self.available_from <= self.time_range[1])
+        _, newest_time = self.time_range
+        return np.where(self.available_from == UNDATED, undated, self.available_from <= newest_time)
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the arrays and the schema, equal for equal events."""
         return fingerprint(self.arrays(), self.schema.model_dump_json())
 
     def repeats(self) -> np.ndarray:
         """For each sequence, the number of events whose item stands earlier in it."""
+        # One number for each (sequence, item), so that sorting puts a repeat next to its original.
         pairs = np.sort(self.owners * self.n_items + self.items)
         repeated = pairs[1:][pairs[1:] == pairs[:-1]]
         return np.bincount(repeated // self.n_items, minlength=self.n_sequences)
 
     def known_of(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        """What is known of these events before they happen: the `coming` of a query that asks for them."""
+        """The columns that are known before an event happens, at these rows. It becomes a query's `coming`."""
         values = {TIME: self.times, **self.columns}
         return {name: values[name][rows] for name, column in self.schema.columns.items() if column.known}
 
     def gather(self, sequences: Selection, rows: np.ndarray, lengths: np.ndarray) -> Self:
-        """New sequences that stand for `sequences` and hold `rows`, so many each."""
+        """New events made of `rows`, cut into sequences of `lengths` that keep the keys and traits of `sequences`."""
         return replace(
             self,
             items=self.items[rows],
@@ -176,20 +182,25 @@ class Events:
     def take(self, sequences: Selection, lengths: np.ndarray | None = None) -> Self:
         """The chosen sequences, whole or cut to their first `lengths` events."""
         lengths = self.lengths[sequences] if lengths is None else lengths
-        return self.gather(sequences, spans(self.offsets[:-1][sequences], lengths), lengths)
+        return self.gather(sequences, spans(self.first_rows[sequences], lengths), lengths)
 
     def where(self, keep: np.ndarray) -> Self:
         """The events that a mask keeps. Every sequence stays, if need be empty."""
         if keep.all():
             return self
-        return self.gather(slice(None), np.flatnonzero(keep), np.diff(offsets_of(keep)[self.offsets]))
+        return self.gather(slice(None), np.flatnonzero(keep), self.count_each(keep))
+
+    def count_each(self, mask: np.ndarray) -> np.ndarray:
+        """For each sequence, the number of its events within the mask."""
+        return np.diff(offsets_of(mask)[self.offsets])
 
     def newest(self, limit: int) -> Self:
         """Each sequence cut to its newest events."""
         if self.lengths.max(initial=0) <= limit:
             return self
         lengths = np.minimum(self.lengths, limit)
-        return self.gather(slice(None), spans(self.offsets[1:] - lengths, lengths), lengths)
+        starts = self.offsets[1:] - lengths
+        return self.gather(slice(None), spans(starts, lengths), lengths)
 
     def without_columns(self, names: Collection[str]) -> Self:
         declared = {name: column for name, column in self.schema.columns.items() if name not in names}
@@ -202,6 +213,7 @@ class Events:
         return self.gather(slice(None), rows, self.lengths)
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """Every array under a flat name, as it is saved and hashed."""
         own = {"items": self.items, "times": self.times, "offsets": self.offsets, "keys": self.keys}
         sides = prefixed("columns", self.columns) | prefixed("traits", self.traits) | prefixed("content", self.content)
         dates = {} if self.available_from is None else {"available_from": self.available_from}
@@ -215,9 +227,17 @@ class Events:
         with safe_open(path, "numpy") as file:
             schema = Schema.model_validate_json(file.metadata()["schema"])
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        own = (arrays["items"], arrays["times"], arrays["offsets"], arrays["keys"])
-        sides = (section("columns", arrays), section("traits", arrays), section("content", arrays))
-        return cls(schema, *own, *sides, arrays.get("available_from"))
+        return cls(
+            schema,
+            items=arrays["items"],
+            times=arrays["times"],
+            offsets=arrays["offsets"],
+            keys=arrays["keys"],
+            columns=section("columns", arrays),
+            traits=section("traits", arrays),
+            content=section("content", arrays),
+            available_from=arrays.get("available_from"),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,7 +257,7 @@ class Queries:
         return Queries(self.history.take(rows), pick(self.coming, rows), self.existing)
 
     def bare(self) -> "Queries":
-        """The same queries as mere lists of items."""
+        """The same queries with items alone: no times, columns, traits or ids."""
         old = self.history
         schema = Schema(n_items=old.n_items)
         history = Events(schema, old.items, old.positions, old.offsets, np.arange(len(self)))
@@ -262,13 +282,15 @@ class HeldOut:
         return fingerprint(self._arrays(), self.queries.history.fingerprint)
 
     def save(self, path: Path) -> None:
+        """Writes the histories to `path`, and the rest beside it with the suffix `.answers`."""
         self.queries.history.save(path)
         save_arrays(self._arrays(), path.with_suffix(".answers"))
 
     @classmethod
     def load(cls, path: Path) -> Self:
         arrays = load_file(path.with_suffix(".answers"))
-        return cls(Queries(Events.load(path), section("coming", arrays), arrays.get("existing")), arrays["targets"])
+        queries = Queries(Events.load(path), section("coming", arrays), arrays.get("existing"))
+        return cls(queries, arrays["targets"])
 
     def _arrays(self) -> dict[str, np.ndarray]:
         existing = {} if self.queries.existing is None else {"existing": self.queries.existing}
@@ -277,16 +299,16 @@ class HeldOut:
 
 @dataclass(frozen=True, eq=False)
 class Fold:
-    """What may be learned from, and what it is then judged on."""
+    """The events that a model may learn from, and the held-out queries that it is scored on."""
 
     visible: Events
     held_out: HeldOut
 
     @classmethod
     def of(cls, visible: Events, held_out: HeldOut) -> Self:
-        """The queries are offered only the items that exist by the end of the visible events.
+        """A fold whose queries are offered only the items that exist by the end of the visible events.
 
-        An item table is written after the log. That it lists an item without visible events hints at a target.
+        An item table is written after the log, so an item that it lists without visible events is likely a target.
         """
         if not visible.has_item_table or not len(visible):
             return cls(visible, held_out)

@@ -36,6 +36,7 @@ class QueryGroups(NamedTuple):
 
     @classmethod
     def none(cls, n_items: int) -> Self:
+        """No groups, so every query may be offered every item."""
         return cls("", np.zeros((n_items, 0), bool), np.zeros((n_items, 0), np.float32))
 
     @property
@@ -84,6 +85,7 @@ class Layout:
     """Those of them that a leaderboard shows."""
 
     def recognises(self, request: LogRequest) -> bool:
+        """Whether this layout reads the request's source."""
         return True
 
     def read(self, request: LogRequest) -> Log:
@@ -121,6 +123,7 @@ def layouts() -> dict[str, Layout]:
 
 
 def layout_of(events: Events) -> Layout:
+    """The layout that read these events."""
     return layouts()[events.schema.layout]
 
 

@@ -1,4 +1,4 @@
-"""`read_log`: whatever a user brings, to a log."""
+"""`read_log`, the entry point that reads any supported source into a log."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path

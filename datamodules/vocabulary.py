@@ -13,13 +13,14 @@ NO_ITEM = -1
 
 
 class Vocabulary:
-    """The item ids of a run. Codes follow the ids' hashes, so neither row order nor spelling shows in them."""
+    """Maps a run's item ids to integer codes. Codes follow the ids' hashes, not row order or alphabetical order."""
 
     def __init__(self, ids: np.ndarray) -> None:
         self.ids = ids
 
     @classmethod
     def of(cls, ids: Ids) -> Self:
+        """The vocabulary of the distinct values in `ids`."""
         distinct = pd.unique(np.asarray(ids, dtype=object))
         return cls(distinct[np.argsort(keys_of(distinct), kind="stable")])
 

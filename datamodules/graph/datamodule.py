@@ -1,5 +1,6 @@
 """The item graph, and the DataModule that turns it into batches of walks."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -24,6 +25,7 @@ def item_graph(events: Events, weighted: bool, time_scale: float = np.inf) -> Da
     A weighted edge i -> j has min(3, ln(1 + count i / count j)) / (1 + gap / time_scale), which leads walks towards
     rare items, and 0.8 of that against the order of the events. Repeated edges add up.
     """
+    # The rows whose next event is in the same sequence and has another item.
     rows = np.flatnonzero((events.positions[1:] > 0) & (events.items[1:] != events.items[:-1]))
     forward = torch.from_numpy(np.stack([events.items[rows], events.items[rows + 1]])).long()
     if not weighted:
@@ -48,20 +50,25 @@ class WalkData(LightningDataModule):
         sources, targets = graph.edge_index.numpy()
         self.walker = Walker.of(sources, targets, graph.edge_weight.double().numpy(), graph.num_nodes)
         self.nodes = np.flatnonzero(np.diff(self.walker.offsets))
-        self.length, self.p, self.q, self.seed = length, p, q, seed
+        self.length = length
+        self.p = p
+        self.q = q
+        self.seed = seed
         self.batch_size = min(batch_size, len(self.nodes) // NODES_PER_WALK + 1)
 
     def visits(self) -> np.ndarray:
         """How often each node is expected in one batch."""
         walks = self.walker.walk(self.nodes, self.length, self.p, self.q, self.seed)
-        return np.bincount(walks.ravel(), minlength=len(self.walker.offsets) - 1) * self.batch_size / len(self.nodes)
+        visits_per_epoch = np.bincount(walks.ravel(), minlength=len(self.walker.offsets) - 1)
+        return visits_per_epoch * self.batch_size / len(self.nodes)
 
     def batches(self, epoch: int, rank: int = 0, world_size: int = 1) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """A rank's share of each of the epoch's batches, which are the same for any number of ranks."""
         random = np.random.default_rng([self.seed, epoch])
-        starts, seed = random.permutation(self.nodes), int(random.integers(2**62))
+        starts = random.permutation(self.nodes)
+        seed = int(random.integers(2**62))
         walks = self.walker.walk(starts, self.length, self.p, self.q, seed)
-        noise = np.bincount(walks.ravel()) ** 0.75
+        noise = np.bincount(walks.ravel()) ** 0.75  # word2vec's distribution of negatives
         draws = random.multinomial(len(walks) * NEGATIVES_PER_WALK, noise / noise.sum())
         negatives = random.permutation(np.repeat(np.arange(len(noise)), draws)).reshape(len(walks), -1)
         for start in range(0, len(walks), self.batch_size):
@@ -79,7 +86,7 @@ class _Epochs:
         self.data = data
 
     def __len__(self) -> int:
-        return -(-len(self.data.nodes) // self.data.batch_size)
+        return math.ceil(len(self.data.nodes) / self.data.batch_size)
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         trainer = self.data.trainer

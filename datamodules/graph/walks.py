@@ -11,7 +11,7 @@ from datamodules.utils.threads import in_threads, kernel
 
 
 class Walker(NamedTuple):
-    """A graph in which every edge has a reverse, of whatever weight."""
+    """Draws random walks on a graph in CSR form. Every edge must have a reverse, of any weight."""
 
     offsets: np.ndarray
     neighbours: np.ndarray
@@ -21,7 +21,7 @@ class Walker(NamedTuple):
 
     @classmethod
     def of(cls, sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, n_nodes: int) -> Self:
-        """From edges sorted by source, then target."""
+        """Builds it from edges sorted by source, then target."""
         offsets = offsets_of(np.bincount(sources, minlength=n_nodes))
         running = np.cumsum(weights / np.bincount(sources, weights)[sources])
         before = np.append(0, running)[offsets[sources]]
@@ -36,7 +36,11 @@ class Walker(NamedTuple):
         walks[:, 0] = starts
         states = hash64(starts, seed).astype(np.uint64)
         back, near, away = np.array([1 / p, 1, 1 / q]) / max(1 / p, 1, 1 / q)
-        in_threads(lambda a, b: _walk(*self, back, near, away, states[a:b], walks[a:b]), len(starts), 1024)
+
+        def walk_piece(start: int, stop: int) -> None:
+            _walk(self.offsets, self.neighbours, self.bounds, back, near, away, states[start:stop], walks[start:stop])
+
+        in_threads(walk_piece, len(starts), grain=1024)
         return walks
 
 
@@ -58,12 +62,14 @@ def _walk(
     states: np.ndarray,
     walks: np.ndarray,
 ) -> None:
-    """Proposes by weight and accepts by bias, so no table over pairs of edges is needed."""
+    """Fills `walks` by rejection sampling: it proposes by weight and accepts by bias, so it needs no pair table."""
     for step in range(1, walks.shape[1]):
         for walk in range(len(walks)):  # independent walks in turn, so that their cache misses overlap
-            node, previous = walks[walk, step - 1], walks[walk, max(step - 2, 0)]
+            node = walks[walk, step - 1]
+            previous = walks[walk, max(step - 2, 0)]
             while True:
-                proposal = neighbours[first_at_least(bounds, offsets[node], offsets[node + 1] - 1, _draw(states, walk))]
+                edge = first_at_least(bounds, offsets[node], offsets[node + 1] - 1, _draw(states, walk))
+                proposal = neighbours[edge]
                 chance = _draw(states, walk)
                 if step == 1:
                     bias = 1.0

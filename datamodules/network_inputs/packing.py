@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from datamodules.utils.arrays import spans
+from datamodules.utils.arrays import Selection, spans
 from datamodules.utils.threads import kernel
 
 PADDING = -1
@@ -19,9 +19,10 @@ class Windows(NamedTuple):
     @classmethod
     def tiling(cls, starts: np.ndarray, stops: np.ndarray, limit: int) -> Self:
         """Every range cut into windows from its end, so that the newest events have the fullest context."""
-        pieces = -((starts - stops) // limit)
-        ends = np.repeat(stops, pieces) - spans(np.zeros_like(pieces), pieces) * limit
-        firsts = np.maximum(ends - limit, np.repeat(starts, pieces))
+        n_windows = -((starts - stops) // limit)  # the range's length over the limit, rounded up
+        # A range's nth window ends n * limit before the range does.
+        ends = np.repeat(stops, n_windows) - spans(np.zeros_like(n_windows), n_windows) * limit
+        firsts = np.maximum(ends - limit, np.repeat(starts, n_windows))
         return cls(firsts, ends - firsts)
 
     def take(self, rows: np.ndarray) -> "Windows":
@@ -29,12 +30,15 @@ class Windows(NamedTuple):
 
 
 class PackedRows(NamedTuple):
-    """Two arrays of rows x slots."""
+    """Windows laid out in rows, as two arrays of rows x slots."""
 
     events: np.ndarray
     """The event in each slot, or PADDING."""
     positions: np.ndarray
     """The slot's place in its window. A slot of padding is a window of its own."""
+
+    def take(self, rows: Selection) -> "PackedRows":
+        return PackedRows(self.events[rows], self.positions[rows])
 
 
 class Packing(NamedTuple):
@@ -46,16 +50,20 @@ class Packing(NamedTuple):
 
     @classmethod
     def of(cls, lengths: np.ndarray, width: int | None = None) -> Self:
+        """Packs windows of these lengths, longest first, into rows of `width` or else of the longest window."""
         width = width or int(lengths.max())
         places = _best_fit(lengths, np.argsort(-lengths, kind="stable"), width)
-        return cls(places, int(places.max()) // width + 1, width)
+        n_rows = int(places.max()) // width + 1
+        return cls(places, n_rows, width)
 
     def fill(self, windows: Windows) -> PackedRows:
+        """Lays out windows that have the lengths which were packed."""
         slots = spans(self.places, windows.lengths)
         within = slots - np.repeat(self.places, windows.lengths)
         events = np.full(self.n_rows * self.width, PADDING)
         positions = np.zeros(self.n_rows * self.width, np.int32)
-        events[slots], positions[slots] = np.repeat(windows.starts, windows.lengths) + within, within
+        events[slots] = np.repeat(windows.starts, windows.lengths) + within
+        positions[slots] = within
         return PackedRows(events.reshape(-1, self.width), positions.reshape(-1, self.width))
 
 
@@ -63,7 +71,8 @@ class Packing(NamedTuple):
 def _best_fit(lengths: np.ndarray, order: np.ndarray, width: int) -> np.ndarray:
     """Puts each window into the fullest row that has room for it. Rows with equal room form a linked stack."""
     places = np.empty(len(lengths), np.int64)
-    top, below = np.full(width + 1, -1), np.empty(len(lengths), np.int64)
+    top = np.full(width + 1, -1)  # by free room: the row on top of that stack, or -1
+    below = np.empty(len(lengths), np.int64)  # by row: the next row of its stack
     n_rows = 0
     for window in order:
         room = lengths[window]
@@ -77,5 +86,6 @@ def _best_fit(lengths: np.ndarray, order: np.ndarray, width: int) -> np.ndarray:
             top[room] = below[row]
         places[window] = (row + 1) * width - room
         room -= lengths[window]
-        below[row], top[room] = top[room], row
+        below[row] = top[room]
+        top[room] = row
     return places

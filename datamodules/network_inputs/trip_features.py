@@ -14,12 +14,14 @@ from datamodules.options import TIME, USER
 from datamodules.utils.hashing import hash64
 from datamodules.vocabulary import NO_ITEM
 
-END, REGION = "<end>", "<region>"
+# Stand-ins for the options' `end_column` and `region_column` among a recipe's inputs.
+END = "<end>"
+REGION = "<region>"
 
 
 @dataclass(frozen=True, eq=False)
 class TripView:
-    """Events, seen through the columns that the options name."""
+    """Events with the calendar and region values that the trip features are computed from, one for each event."""
 
     events: Events
     options: InputOptions
@@ -34,6 +36,7 @@ class TripView:
 
     @cached_property
     def month(self) -> np.ndarray:
+        """From 0, for January."""
         return self.day.astype("datetime64[D]").astype("datetime64[M]").astype(np.int64) % 12
 
     @cached_property
@@ -52,18 +55,22 @@ class TripView:
     def first(self, values: np.ndarray) -> np.ndarray:
         """The value at the trip's first stop, for every later stop."""
         positions = self.events.positions
-        return np.where(positions > 0, values[np.arange(len(values)) - positions], NO_ITEM)
+        first_rows = np.arange(len(values)) - positions
+        return np.where(positions > 0, values[first_rows], NO_ITEM)
 
     def gap(self) -> np.ndarray:
+        """The days from the end of the previous stay to this one, or -1 at a trip's first stop."""
         return np.where(self.events.positions > 0, self.day - np.roll(self.end_day, 1), -1)
 
     def condition(self, name: str) -> np.ndarray:
         """A key for what the probability feature `name` is conditioned on."""
         period = self.month if "month" in name else self.week
-        return hash64(self.region if name.endswith("region") else np.zeros_like(period), period)
+        region = self.region if name.endswith("region") else np.zeros_like(period)
+        return hash64(region, period)
 
 
 def weekday(day: np.ndarray) -> np.ndarray:
+    """From 0, for Monday. Days count from 1970-01-01, a Thursday."""
     return (day + 3) % 7
 
 
@@ -114,4 +121,6 @@ COUNTED_RECIPES = {
 
 
 def inputs_of(recipe: Recipe, options: InputOptions) -> list[str]:
-    return [{END: options.end_column, REGION: options.region_column}.get(name, name) for name in recipe.inputs]
+    """The names of the columns that a recipe reads, with END and REGION resolved."""
+    columns = {END: options.end_column, REGION: options.region_column}
+    return [columns.get(name, name) for name in recipe.inputs]

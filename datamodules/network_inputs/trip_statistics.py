@@ -24,27 +24,33 @@ class TripStatistics:
 
     @classmethod
     def of(cls, trips: TripView, names: list[str]) -> Self:
+        """Counts what the features `names` need."""
         arrays: dict[str, np.ndarray] = {}
-        if pasts := [name for name in names if name.startswith("past_")]:
-            arrays |= prefixed("past", _running_totals(trips, pasts))
-        for name in (name for name in names if name.startswith("p_")):
-            folds = hash64(trips.events.keys)[trips.events.owners] % COUNTING_FOLDS
-            for part, keys in zip(("pairs", "totals"), _probability_keys(trips, name), strict=True):
-                distinct, inverse = np.unique(keys, return_inverse=True)
-                counts = np.bincount(inverse * COUNTING_FOLDS + folds, minlength=len(distinct) * COUNTING_FOLDS)
-                table = {"keys": distinct, "counts": counts.reshape(-1, COUNTING_FOLDS).astype(np.int32)}
-                arrays |= prefixed(f"{name}.{part}", table)
+        past_names = [name for name in names if name.startswith("past_")]
+        if past_names:
+            arrays |= prefixed("past", _running_totals(trips, past_names))
+        for name in names:
+            if name.startswith("p_"):
+                folds = _counting_folds(trips)
+                for part, keys in _probability_keys(trips, name).items():
+                    arrays |= prefixed(f"{name}.{part}", _count_by_fold(keys, folds))
         return cls(arrays)
 
     def look_up(self, trips: TripView, name: str, out_of_fold: bool) -> np.ndarray:
-        return self._past(trips, name) if name.startswith("past_") else self._surprise(trips, name, out_of_fold)
+        """The feature `name` for each event. `out_of_fold` is for the trips that were counted themselves."""
+        if name.startswith("past_"):
+            return self._past(trips, name)
+        return self._surprise(trips, name, out_of_fold)
 
     def _past(self, trips: TripView, name: str) -> np.ndarray:
         """Totals over the user's trips that ended before this one began."""
-        events, past = trips.events, section("past", self.arrays)
+        events = trips.events
+        past = section("past", self.arrays)
         starts = np.minimum.reduceat(events.times, events.first_rows)
-        base = positions_in(past["users"], events.traits[USER]) * (len(past["ends"]) + 1)
-        first, last = np.searchsorted(past["order"], [base, base + np.searchsorted(past["ends"], starts)])
+        # `order` holds the counted trips' sorted (user, end) keys, as `_running_totals` packs them.
+        user_keys = positions_in(past["users"], events.traits[USER]) * (len(past["ends"]) + 1)
+        first = np.searchsorted(past["order"], user_keys)
+        last = np.searchsorted(past["order"], user_keys + np.searchsorted(past["ends"], starts))
         return np.repeat(past[name][last] - past[name][first], events.lengths)
 
     def _surprise(self, trips: TripView, name: str, out_of_fold: bool) -> np.ndarray:
@@ -52,34 +58,48 @@ class TripStatistics:
 
         A training trip leaves its whole counting fold out. Leaving out only itself would show its own items.
         """
-        folds = hash64(trips.events.keys)[trips.events.owners] % COUNTING_FOLDS
-        counts = []
-        for part, keys in zip(("pairs", "totals"), _probability_keys(trips, name), strict=True):
+        folds = _counting_folds(trips)
+        counts = {}
+        for part, keys in _probability_keys(trips, name).items():
             table = section(f"{name}.{part}", self.arrays)
             rows = positions_in(table["keys"], keys)
             total = table["counts"][rows].sum(axis=1)
             count = total - table["counts"][rows, folds] if out_of_fold else total * (1 - 1 / COUNTING_FOLDS)
-            counts.append(np.where(rows == ABSENT, 0, count))
-        return -np.log((counts[0] + 0.1) / (counts[1] + 10))
+            counts[part] = np.where(rows == ABSENT, 0, count)
+        return -np.log((counts["pairs"] + 0.1) / (counts["totals"] + 10))
 
 
-def _probability_keys(trips: TripView, name: str) -> tuple[np.ndarray, np.ndarray]:
+def _counting_folds(trips: TripView) -> np.ndarray:
+    """The counting fold of each event, which is that of its trip."""
+    return hash64(trips.events.keys)[trips.events.owners] % COUNTING_FOLDS
+
+
+def _count_by_fold(keys: np.ndarray, folds: np.ndarray) -> dict[str, np.ndarray]:
+    """The distinct keys, and their counts with a row a key and a column a fold."""
+    distinct, inverse = np.unique(keys, return_inverse=True)
+    counts = np.bincount(inverse * COUNTING_FOLDS + folds, minlength=len(distinct) * COUNTING_FOLDS)
+    return {"keys": distinct, "counts": counts.reshape(-1, COUNTING_FOLDS).astype(np.int32)}
+
+
+def _probability_keys(trips: TripView, name: str) -> dict[str, np.ndarray]:
+    """Each event's key for the numerator (condition and item) and for the denominator (condition alone)."""
     condition = trips.condition(name)
-    return hash64(condition, trips.events.items), condition
+    return {"pairs": hash64(condition, trips.events.items), "totals": condition}
 
 
 def _running_totals(trips: TripView, names: list[str]) -> dict[str, np.ndarray]:
     """Totals over all trips, ordered by user and then by end, so that a user's past is a difference of two."""
     events = trips.events
-    users, user = np.unique(events.traits[USER], return_inverse=True)
-    ends, end = np.unique(np.maximum.reduceat(events.times, events.first_rows), return_inverse=True)
-    place = user * (len(ends) + 1) + end
-    order = np.argsort(place, kind="stable")
+    users, user_codes = np.unique(events.traits[USER], return_inverse=True)
+    ends, end_codes = np.unique(np.maximum.reduceat(events.times, events.first_rows), return_inverse=True)
+    sort_keys = user_codes * (len(ends) + 1) + end_codes
+    order = np.argsort(sort_keys, kind="stable")
     ordered = TripView(events.take(order), trips.options)
     owners = ordered.events.owners
 
     def first_visits(values: np.ndarray) -> np.ndarray:
-        firsts = np.unique(hash64(values, user[order][owners]), return_index=True)[1]
+        """For each trip, how many values its user meets for the first time."""
+        _, firsts = np.unique(hash64(values, user_codes[order][owners]), return_index=True)
         return np.bincount(owners[firsts], minlength=len(order))
 
     amounts = {
@@ -89,4 +109,4 @@ def _running_totals(trips: TripView, names: list[str]) -> dict[str, np.ndarray]:
         "past_regions": lambda: first_visits(ordered.region),
     }
     totals = {name: offsets_of(amounts[name]()) for name in names}
-    return {"users": users, "ends": ends, "order": place[order], **totals}
+    return {"users": users, "ends": ends, "order": sort_keys[order], **totals}

@@ -15,6 +15,7 @@ DTYPES = {"I32": np.int32, "I64": np.int64, "F32": np.float32, "F64": np.float64
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each of consecutive runs of these lengths starts, followed by their total: [2, 3] gives [0, 2, 5]."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
@@ -33,38 +34,44 @@ def stable_order(codes: np.ndarray) -> np.ndarray:
 
 
 def pick(arrays: Mapping[str, np.ndarray], rows: Selection) -> dict[str, np.ndarray]:
+    """The same rows of every array."""
     return {name: values[rows] for name, values in arrays.items()}
 
 
 def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The arrays, each renamed to `prefix.name`."""
     return {f"{prefix}.{name}": values for name, values in arrays.items()}
 
 
 def section(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Undoes `prefixed`."""
+    """The arrays named `prefix.name`, by `name`. It undoes `prefixed`."""
     start = f"{prefix}."
     return {name.removeprefix(start): values for name, values in arrays.items() if name.startswith(start)}
 
 
 def save_arrays(arrays: Mapping[str, np.ndarray], path: Path, metadata: dict[str, str] | None = None) -> None:
+    """Writes a safetensors file with the permissions that any new file would get."""
     path.touch()
-    usual = path.stat().st_mode  # safetensors leaves a file that only its owner can read
+    usual_mode = path.stat().st_mode  # safetensors leaves a file that only its owner can read
     path.unlink()  # it writes by renaming, and ext4 flushes a file that replaces another
     try:
         save_file({name: np.asarray(values, order="C") for name, values in arrays.items()}, path, metadata)
     except SafetensorError as error:
         raise OSError(f"Cannot write {path}: {error}") from None
-    path.chmod(usual)
+    path.chmod(usual_mode)
 
 
 def map_arrays(path: Path) -> dict[str, np.ndarray]:
     """The arrays of a file, paged in as they are used. safetensors checks the file, but could only copy from it."""
     with safe_open(path, "numpy") as file:
-        forms = {name: file.get_slice(name) for name in file.offset_keys()}
-        arrays, content = {}, np.asarray(np.memmap(path, mode="c"))
-        start = 8 + int(content[:8].view("<u8")[0])  # the header follows its length, and the arrays have no gaps
-        for name, form in forms.items():
-            arrays[name] = np.ndarray(form.get_shape(), DTYPES[form.get_dtype()], content, start)
+        slices = {name: file.get_slice(name) for name in file.offset_keys()}
+        content = np.asarray(np.memmap(path, mode="c"))
+        # The file holds the header's length in 8 bytes, the header, and then the arrays without gaps.
+        header_length = int(content[:8].view("<u8")[0])
+        start = 8 + header_length
+        arrays = {}
+        for name, stored in slices.items():
+            arrays[name] = np.ndarray(stored.get_shape(), DTYPES[stored.get_dtype()], content, start)
             start += arrays[name].nbytes
     return arrays
 

@@ -16,7 +16,7 @@ def keys_of(ids: Ids) -> np.ndarray:
 
 
 def hash64(keys: np.ndarray, salt: int | np.ndarray = 0) -> np.ndarray:
-    """A seeded, non-negative draw for each key that depends on no other key (SplitMix64's mixer)."""
+    """A non-negative pseudo-random int64 for each key, which depends only on it and the salt (SplitMix64's mixer)."""
     salts = np.atleast_1d(salt).astype(np.uint64) + np.uint64(1)
     mixed = keys.astype(np.uint64) + salts * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -25,6 +25,7 @@ def hash64(keys: np.ndarray, salt: int | np.ndarray = 0) -> np.ndarray:
 
 
 def fingerprint(arrays: Mapping[str, np.ndarray], *texts: str) -> str:
+    """A short hex digest of the texts and of the arrays' names, shapes and bytes."""
     digest = hashlib.sha256("\0".join(texts).encode())
     for name in sorted(arrays):
         digest.update(f"{name}{arrays[name].shape}".encode())

@@ -11,13 +11,15 @@ _CONTROLS = re.compile(
 
 
 def printable(text: str) -> str:
-    """With control characters spelt as Python spells them. Line feeds stay."""
+    """The text with its control characters escaped as Python escapes them. Line feeds stay."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def show(result: str) -> None:
+    """Prints a result to standard output."""
     print(printable(result))
 
 
 def say(message: str) -> None:
+    """Prints a message to standard error."""
     print(printable(message), file=sys.stderr, flush=True)

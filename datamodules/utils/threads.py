@@ -20,7 +20,8 @@ _limit: ContextVar[int | None] = ContextVar("thread limit", default=None)
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    import numba  # not for those who only want threads
+    """Compiles a function with numba, without the GIL and with a cache on disk where one can be written."""
+    import numba  # slow to load, and not needed by those who only use threads
 
     try:
         return numba.njit(nogil=True, cache=True)(function)
@@ -64,9 +65,11 @@ def in_threads(work: Callable[[int, int], Result], size: int, grain: int = 64, m
 
 
 def streamed(work: Callable[[int, int], Result], size: int, grain: int, most: int) -> Iterator[Result]:
-    """`in_threads` for results that are used one by one: the threads stay only a few pieces ahead."""
+    """Like `in_threads`, but yields the results one by one. The threads stay only a few pieces ahead."""
     threads = max(1, min(thread_count(), size // grain))
-    n_pieces = max(1 if threads == 1 else min(4 * threads, size // grain), -(-size // most))
+    pieces_for_balance = 1 if threads == 1 else min(4 * threads, size // grain)
+    pieces_for_limit = -(-size // most)  # rounded up
+    n_pieces = max(pieces_for_balance, pieces_for_limit)
     pieces = pairwise(size * piece // n_pieces for piece in range(n_pieces + 1))
     if threads == 1:
         yield from (work(*piece) for piece in pieces)

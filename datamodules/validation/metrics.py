@@ -22,15 +22,19 @@ GAINS = {
 
 
 class Metric(NamedTuple):
+    """A ranking metric with its cut-off, such as ndcg@10."""
+
     name: str
     k: int
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Reads text such as `ndcg@10`. With one target a query, accuracy and recall are the hit rate."""
         found = re.fullmatch(r"(ndcg|mrr|hr|hit_?rate|accuracy|recall)@(\d+)", text.strip().lower())
         if not found or not 1 <= int(found[2]) <= DEPTH:
             raise UsageError(f"Unknown metric {text!r}. Use ndcg@K, mrr@K or hr@K (accuracy@K), K from 1 to {DEPTH}.")
-        return cls(found[1] if found[1] in GAINS else "hr", int(found[2]))
+        name = found[1] if found[1] in GAINS else "hr"
+        return cls(name, int(found[2]))
 
     def __str__(self) -> str:
         return f"{self.name}@{self.k}"
@@ -40,6 +44,7 @@ class Metric(NamedTuple):
         return np.where(ranks <= self.k, GAINS[self.name](ranks), 0.0)
 
     def of(self, items: np.ndarray, targets: np.ndarray) -> float:
+        """The metric's value for one ranked row of `items` per target."""
         return float(self.gains(ranks_of(items, targets)).mean())
 
 
@@ -50,6 +55,7 @@ def ranks_of(items: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 def upper_median(values: np.ndarray) -> float:
+    """The median, or the higher of the two middle values if their number is even."""
     return float(np.sort(values)[len(values) // 2])
 
 
@@ -61,11 +67,15 @@ def rare_half(target_counts: np.ndarray) -> np.ndarray:
 def summarise(
     items: np.ndarray, targets: np.ndarray, metric: Metric, target_counts: np.ndarray | None = None, n_items: int = 0
 ) -> dict[str, float]:
-    """Every metric at the usual cut-offs; on the rare half and coverage too, where the training counts are known."""
+    """Every metric at the usual cut-offs, by name.
+
+    With `target_counts` it adds the metrics on the rarer half of the targets, and with `n_items` the coverage.
+    """
     ranks = ranks_of(items, targets)
     rare = None if target_counts is None else rare_half(target_counts)
+    cut_offs = {metric.k} | {k for k in CUT_OFFS if k <= items.shape[1]}
     scores = {}
-    for k in sorted({metric.k, *(k for k in CUT_OFFS if k <= items.shape[1])}):
+    for k in sorted(cut_offs):
         for name in GAINS:
             gains = Metric(name, k).gains(ranks)
             scores[f"{name}@{k}"] = float(gains.mean())
@@ -82,14 +92,16 @@ def score_interval(gains: np.ndarray) -> tuple[float, float]:
     if gains.min() < gains.max():
         return interval(gains)
     # A bootstrap of equal gains has no width. By the rule of three, 3 / n of the queries might still differ.
-    unlike = min(3 / len(gains), 1)
-    return float(gains[0] * (1 - unlike)), float(gains[0] * (1 - unlike) + unlike)
+    differing_share = min(3 / len(gains), 1)
+    low = gains[0] * (1 - differing_share)
+    return float(low), float(low + differing_share)
 
 
 def interval(gains: np.ndarray, seed: int = 0, draws: int = 2000) -> tuple[float, float]:
     """The bootstrap 95% interval of the mean. Pass two models' difference for a paired one."""
     # Gains take few distinct values, so a resample is a multinomial draw over them, whatever the number of queries.
     values, counts = np.unique(gains, return_counts=True)
-    means = np.random.default_rng(seed).multinomial(len(gains), counts / len(gains), draws) @ values / len(gains)
+    resampled_counts = np.random.default_rng(seed).multinomial(len(gains), counts / len(gains), draws)
+    means = resampled_counts @ values / len(gains)
     low, high = np.quantile(means, [0.025, 0.975])
     return float(low), float(high)
