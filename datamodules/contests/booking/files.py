@@ -39,7 +39,7 @@ def booking_files(folder: Path) -> list[Path]:
 
 
 def agrees(options: DataOptions) -> bool:
-    """Whether the flags leave the layout's own columns in their parts."""
+    """Whether the flags give every role to the column that has it in the contest, or say nothing of it."""
     flags = options.model_dump()
     return not options.session_gap and all(
         normalised(flags[flag] or name) == normalised(name) for flag, name in FLAGS.items()
@@ -47,10 +47,12 @@ def agrees(options: DataOptions) -> bool:
 
 
 def is_booking(table: pd.DataFrame) -> bool:
+    """Whether the table has every column of the contest."""
     return all(find(table.columns, name) for name in NAMES)
 
 
 def read_files(paths: list[Path]) -> pd.DataFrame:
+    """The files as one table, with the contest's spelling of the column names."""
     tables = {}
     for path in paths:
         with about(path.name):
@@ -63,10 +65,11 @@ def read_files(paths: list[Path]) -> pd.DataFrame:
 
 
 def join(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    """The train trips, then the test trips."""
+    """The train trips, then the test trips, as one table. No trip may be in both."""
     if len(tables) == 2:
         train, test = (pd.Index(labels(table[FLAGS["sequence"]]).texts, dtype=object) for table in tables.values())
-        if len(both := train.intersection(test)):
+        both = train.intersection(test)
+        if len(both):
             raise UsageError(f"The trip {both[0]!r} is in both the train and the test file.")
     table = pd.concat(tables, join="inner")
     table.attrs = {"form": " and ".join(tables)}
@@ -74,16 +77,19 @@ def join(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
 
 
 def hide_last_stops(table: pd.DataFrame) -> pd.DataFrame:
-    """City 0 stands for the stop to predict."""
+    """The table with city 0, which stands for the stop to predict, as a missing value."""
     name = need(table.columns, FLAGS["item"], "the Booking.com layout has it")
     cities = labels(table[name])
     written = pd.Categorical.from_codes(cities.codes, cities.texts)
-    return table.assign(**{name: written.remove_categories([text for text in ("0", "0.0") if text in cities.texts])})
+    zeros = [text for text in ("0", "0.0") if text in cities.texts]
+    return table.assign(**{name: written.remove_categories(zeros)})
 
 
 def with_trip_columns(events: Events) -> Events:
-    """Adds what the contest tells of a whole trip. `events` still holds the hidden stops."""
-    days = (events.columns["checkout"][events.last_rows] - events.times[events.first_rows]) / DURATIONS["d"]
+    """Adds each trip's number of stops and of days. `events` must still hold the hidden stops."""
+    starts = events.times[events.first_rows]
+    ends = events.columns["checkout"][events.last_rows]
+    days = (ends - starts) / DURATIONS["d"]
     whole = {TRIP_LENGTH: events.lengths, TRIP_DAYS: days}
     columns = {name: np.repeat(values.astype(np.float32), events.lengths) for name, values in whole.items()}
     schema = events.schema.model_copy(update={"columns": events.schema.columns | DERIVED})

@@ -102,18 +102,20 @@ class BookingLayout(Layout):
         return files.booking_files(folder)
 
     def for_split(self, events: Events, split: SplitName, wanted: Mapping[str, Column]) -> Events:
-        """A live system learns a trip's length only at its end."""
+        """Drops a trip's length under the time split, since a live system learns it only at the trip's end."""
         if split != "time":
             return events
-        if telling := sorted(DERIVED.keys() & wanted.keys()):
-            raise UsageError(f"{telling[0]} tells of a trip's future, so --split time cannot use it. Take it out.")
+        leaking = sorted(DERIVED.keys() & wanted.keys())
+        if leaking:
+            raise UsageError(f"{leaking[0]} tells of a trip's future, so --split time cannot use it. Take it out.")
         return events.without_columns(DERIVED)
 
     def _table_of(self, request: LogRequest) -> pd.DataFrame:
         if request.source is None:
             trips = demo_trips()
             return files.join({"train trips": trips.train, "test trips": trips.test})
-        if request.path and (paths := self.files_in(request.path)):
+        paths = self.files_in(request.path) if request.path else []
+        if paths:
             with about(request.label):
                 return files.read_files(paths)
         return request.take_table()

@@ -20,12 +20,15 @@ from datamodules.utils.hashing import keys_of
 from datamodules.utils.threads import in_threads
 from datamodules.vocabulary import Vocabulary
 
-TRAIN, TEST, QUERIES = "underexpose_train_click", "underexpose_test_click", "underexpose_test_qtime"
+TRAIN = "underexpose_train_click"
+TEST = "underexpose_test_click"
+QUERIES = "underexpose_test_qtime"
 ITEM_FILE = "underexpose_item_feat.csv"
 USERS_PER_PIECE = 1024
-CLICK_COLUMNS, QUERY_COLUMNS = ("user", "item", "time"), ("user", "time")
+CLICK_COLUMNS = ("user", "item", "time")
+QUERY_COLUMNS = ("user", "time")
 NANOSECONDS_PER_STEP = 174
-"""Of the 2**53 steps that a float has below 1. The organisers hid the unit; the clicks' daily rhythm gives it."""
+"""A time from 0 to 1 has 2**53 steps, each this long. The organisers hid the unit; the daily rhythm gives it."""
 
 
 def is_kdd_folder(path: Path) -> bool:
@@ -33,32 +36,39 @@ def is_kdd_folder(path: Path) -> bool:
 
 
 def kdd_files(folder: Path) -> list[Path]:
+    """Every file of the folder that `read_kdd` reads."""
     patterns = [f"{kind}-*.csv" for kind in (TRAIN, TEST, QUERIES)]
     return [path for pattern in (*patterns, ITEM_FILE) for path in _find(folder, pattern)]
 
 
 def read_kdd(folder: Path, vocabulary: Vocabulary | None = None) -> Log:
-    """With a run's `vocabulary`, an item outside it gets the code NO_ITEM."""
+    """Reads the folder as a log. With a run's `vocabulary`, an item outside it gets the code NO_ITEM."""
     files = {kind: _phase_files(folder, kind) for kind in (TRAIN, TEST, QUERIES)}
     item_file = next(iter(_find(folder, ITEM_FILE)), None)
     clicks = read_phases([*files[TRAIN].items(), *files[TEST].items()], CLICK_COLUMNS)
     asked = read_phases(list(files[QUERIES].items()), QUERY_COLUMNS).to_pandas()
     if not len(clicks):
         raise UsageError(f"{folder} holds no clicks. Expected files such as {TRAIN}-0.csv with lines user,item,time.")
-    if (repeated := asked["user"][asked["user"].duplicated()]).size:
+    repeated = asked["user"][asked["user"].duplicated()]
+    if len(repeated):
         raise UsageError(f"User {repeated.iloc[0]} has two queries in the {QUERIES} files. Keep one query a user.")
 
     described, vectors = read_vectors(item_file) if item_file else (np.array([], object), {})
-    (user_rows, clickers), (item_rows, clicked) = in_threads(lambda a, _: _coded(clicks[a]), 2, grain=1, most=1)
+    coded_users, coded_items = in_threads(lambda column, _: _factorize(clicks[column]), 2, grain=1, most=1)
+    user_rows, clickers = coded_users
+    item_rows, clicked = coded_items
     if vocabulary is None:
         vocabulary = Vocabulary.of(np.concatenate([clicked, described]))
     users = Vocabulary.of(np.concatenate([clickers, asked["user"]]))
-    owners, askers, times = users.encode(clickers)[user_rows], users.encode(asked["user"]), clicks["time"].to_numpy()
+    owners = users.encode(clickers)[user_rows]
+    askers = users.encode(asked["user"])
+    times = clicks["time"].to_numpy()
     rows, phases = _merge(owners, item_rows, times, clicks["phase"].to_numpy())
 
     keys = keys_of(users.ids)
     traits = {USER: keys, PHASE: np.full(len(users), NO_PHASE), QUERY_TIME: np.zeros(len(users), np.int64)}
-    traits[PHASE][askers], traits[QUERY_TIME][askers] = asked["phase"], _nanoseconds(asked["time"].to_numpy())
+    traits[PHASE][askers] = asked["phase"]
+    traits[QUERY_TIME][askers] = _nanoseconds(asked["time"].to_numpy())
     # A query's phase is no known column: under the time split it would tell which items the future phase keeps.
     schema = Schema(
         n_items=len(vocabulary), clock="date", layout="kdd", columns={TIME: Column(kind="time", known=True)}
@@ -75,61 +85,76 @@ def read_kdd(folder: Path, vocabulary: Vocabulary | None = None) -> Log:
     )
 
     present = sorted({phase for found in files.values() for phase in found})
-    missing = [f"{kind}-{phase}.csv" for phase in present for kind in files if phase not in files[kind]]
-    missing += [] if item_file else [ITEM_FILE]
     notes = [f"Merged {len(clicks):,} lines of {len(present)} phases into {len(events):,} distinct clicks."]
-    notes += [f"Going on without these missing files: {', '.join(missing)}."] if missing else []
+    missing = [f"{kind}-{phase}.csv" for phase in present for kind in files if phase not in files[kind]]
+    if not item_file:
+        missing.append(ITEM_FILE)
+    if missing:
+        notes.append(f"Going on without these missing files: {', '.join(missing)}.")
     if item_file and not pd.Index(described).isin(clicked).any():
         notes.append(f"No id in {ITEM_FILE} matches a click. They begin with {described[0]!r} and {clicked[0]!r}.")
     askers = np.sort(askers)
-    return Log(
-        events, vocabulary, users.ids, queries_of(events, askers), users.ids[askers], DataOptions(), folder.name, notes
-    )
+    queries = queries_of(events, askers)
+    return Log(events, vocabulary, users.ids, queries, users.ids[askers], DataOptions(), folder.name, notes)
 
 
 def _find(folder: Path, pattern: str) -> list[Path]:
-    """The official tree is two folders deep. A flattened copy is as good."""
+    """The files that match, at any level of the official tree or in a flattened copy of it."""
     places = ("", "underexpose_*/", "underexpose_*/underexpose_*/")
     return [path for place in places for path in sorted(folder.glob(place + pattern))]
 
 
 def _phase_files(folder: Path, kind: str) -> dict[int, Path]:
-    found = ((re.fullmatch(rf"{kind}-(\d+)", path.stem), path) for path in _find(folder, f"{kind}-*.csv"))
-    return {int(match[1]): path for match, path in found if match}
+    """The files of one kind, by phase."""
+    files = {}
+    for path in _find(folder, f"{kind}-*.csv"):
+        match = re.fullmatch(rf"{kind}-(\d+)", path.stem)
+        if match:
+            files[int(match[1])] = path
+    return files
 
 
-def _coded(ids: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
-    """Each line's place among the distinct ids, and those."""
+def _factorize(ids: pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
+    """Each line's index among the distinct ids, and the distinct ids."""
     coded = ids.dictionary_encode().combine_chunks()
     return coded.indices.to_numpy(), coded.dictionary.to_numpy(zero_copy_only=False)
 
 
 def _nanoseconds(times: np.ndarray) -> np.ndarray:
-    """Integers that lose no digit."""
+    """The contest's times from 0 to 1 as int64 nanoseconds, without losing a digit."""
     return np.rint(times * 2.0**53).astype(np.int64) * NANOSECONDS_PER_STEP
 
 
 def _merge(
     users: np.ndarray, items: np.ndarray, times: np.ndarray, phases: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first line of each distinct click, by user, time and line, and the mask of the phases that hold it."""
-    by_user, bounds = stable_order(users), offsets_of(np.bincount(users))
+    """Merges the lines that are one click: the same user, time and item.
+
+    Returns each click's first line, sorted by user, time and line, and a bit mask of the phases that hold the click.
+    """
+    by_user = stable_order(users)
+    bounds = offsets_of(np.bincount(users))
 
     def merge(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         lines = by_user[bounds[start] : bounds[stop]]
         lines = lines[np.argsort(_nanoseconds(times[lines]))]
         lines = lines[stable_order(users[lines])]
-        moments = np.cumsum(_changes(users[lines]) | _changes(_nanoseconds(times[lines]))) << 32
+        # Number each (user, time) in the upper 32 bits, which leaves the lower ones for an item or a line.
+        is_new_moment = _changes(users[lines]) | _changes(_nanoseconds(times[lines]))
+        moments = np.cumsum(is_new_moment) << 32
         clicks = moments | items[lines]
         by_click = np.argsort(clicks, kind="stable")  # all but sorted already
-        lines, starts = lines[by_click], np.flatnonzero(_changes(clicks[by_click]))
-        firsts = np.minimum.reduceat(lines, starts)
-        in_time = np.argsort(moments[starts] | firsts, kind="stable")
-        return firsts[in_time], np.bitwise_or.reduceat(np.int64(1) << phases[lines], starts)[in_time]
+        lines = lines[by_click]
+        starts = np.flatnonzero(_changes(clicks[by_click]))
+        first_lines = np.minimum.reduceat(lines, starts)
+        phase_masks = np.bitwise_or.reduceat(np.int64(1) << phases[lines], starts)
+        in_time = np.argsort(moments[starts] | first_lines, kind="stable")
+        return first_lines[in_time], phase_masks[in_time]
 
     rows, masks = zip(*in_threads(merge, len(bounds) - 1, most=USERS_PER_PIECE), strict=True)
     return np.concatenate(rows), np.concatenate(masks)
 
 
 def _changes(values: np.ndarray) -> np.ndarray:
+    """Mask of the values that differ from the one before. None may be negative."""
     return np.diff(values, prepend=-1) != 0

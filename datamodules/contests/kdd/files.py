@@ -28,10 +28,15 @@ REFORMATTED = r"\d+[.,][\d.,]+([eE][+-]?\d+)?"
 
 def read_phases(files: list[tuple[int, Path]], names: tuple[str, ...]) -> pa.Table:
     """The files as one table, with each line's phase."""
-    if late := [path for phase, path in files if phase > MAX_PHASES]:
-        raise UsageError(f"{late[0]} needs a phase from 0 to {MAX_PHASES}.")
+    too_late = [path for phase, path in files if phase > MAX_PHASES]
+    if too_late:
+        raise UsageError(f"{too_late[0]} needs a phase from 0 to {MAX_PHASES}.")
     schema = pa.schema({name: pa.float64() if name == "time" else pa.string() for name in names})
-    groups = in_threads(lambda a, b: [_read_lines(path, schema) for _, path in files[a:b]], len(files), grain=1)
+
+    def read_some(start: int, stop: int) -> list[pa.Table]:
+        return [_read_lines(path, schema) for _, path in files[start:stop]]
+
+    groups = in_threads(read_some, len(files), grain=1)
     tables = [table for group in groups for table in group]
     phases = np.repeat(np.array([phase for phase, _ in files], np.int8), [len(table) for table in tables])
     return pa.concat_tables([schema.empty_table(), *tables]).append_column("phase", pa.array(phases))
@@ -51,12 +56,13 @@ def read_vectors(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         raise mistake from None
     if not np.isfinite(values).all():
         raise mistake
-    halves = zip(("text", "image"), np.hsplit(values, [first[1].count(b",") + 1]), strict=True)
-    return table[0].to_numpy(object), {name: unit_rows(half) for name, half in halves}
+    text_width = first[1].count(b",") + 1
+    vectors = {"text": unit_rows(values[:, :text_width]), "image": unit_rows(values[:, text_width:])}
+    return table[0].to_numpy(object), vectors
 
 
 def _read_lines(path: Path, schema: pa.Schema) -> pa.Table:
-    """A file as the organisers wrote it is read at Arrow's speed. Any other goes to the reader of all tables."""
+    """Reads one file: quickly with Arrow if it is as the organisers wrote it, or else with the general reader."""
     with about(path), suppress(pa.ArrowInvalid):
         layout = pyarrow.csv.ReadOptions(column_names=schema.names, use_threads=False)
         typed = pyarrow.csv.ConvertOptions(column_types=schema, null_values=[])
@@ -66,25 +72,33 @@ def _read_lines(path: Path, schema: pa.Schema) -> pa.Table:
         if all(pc.all(check).as_py() for check in checks):
             return table
     lines = _read_table(path, tuple(schema.names))
-    if (wrong := ~lines["time"].between(0, 1) | (lines[schema.names[:-1]] == "").any(axis=1)).any():
-        needed = f"{','.join(schema.names)}, with a time from 0 to 1"
-        raise UsageError(f"{path}, line {wrong.idxmax()}: it should have no header and lines of {needed}.")
-    with about(path):
-        for name in schema.names[:-1]:
-            if (wrong := lines[name].str.fullmatch(REFORMATTED)).any():
-                raise bad_cell(lines[name], wrong, "would be taken for another id. Write ids as plain digits.")
+    _check_lines(lines, path)
     return pa.Table.from_pandas(lines, schema, preserve_index=False)
 
 
+def _check_lines(lines: pd.DataFrame, path: Path) -> None:
+    """Refuses a time outside 0 to 1, an empty id, and an id that a spreadsheet has reformatted."""
+    id_names = list(lines.columns.drop("time"))
+    wrong = ~lines["time"].between(0, 1) | (lines[id_names] == "").any(axis=1)
+    if wrong.any():
+        needed = f"{','.join(lines.columns)}, with a time from 0 to 1"
+        raise UsageError(f"{path}, line {wrong.idxmax()}: it should have no header and lines of {needed}.")
+    with about(path):
+        for name in id_names:
+            reformatted = lines[name].str.fullmatch(REFORMATTED)
+            if reformatted.any():
+                raise bad_cell(lines[name], reformatted, "would be taken for another id. Write ids as plain digits.")
+
+
 def _read_table(path: Path, names: tuple[str, ...]) -> pd.DataFrame:
-    """The columns are known by their order, whether or not a header was added."""
+    """Reads a file with the general reader. Columns go by their order, whether or not a header was added."""
     with about(path):
         table = read_table(path, HEADER_NAMES) if path.stat().st_size else pd.DataFrame(columns=names, dtype="str")
-        places = [str(place + 1) for place in range(len(names))] if is_numbered(table) else list(table.columns)
-        starts_right = is_numbered(table) or find(places[:1], *HEADER_NAMES)
-        if len(places) != len(names) or not set(table.columns) <= set(places) or not starts_right:
+        columns = [str(index + 1) for index in range(len(names))] if is_numbered(table) else list(table.columns)
+        starts_right = is_numbered(table) or find(columns[:1], *HEADER_NAMES)
+        if len(columns) != len(names) or not set(table.columns) <= set(columns) or not starts_right:
             raise UsageError(f"It should have no header and lines of {','.join(names)}.")
-        table = table.reindex(columns=places).set_axis(names, axis=1)
+        table = table.reindex(columns=columns).set_axis(names, axis=1)
         return pd.DataFrame(
             {name: numbers(column) if name == "time" else texts(column) for name, column in table.items()}, table.index
         )

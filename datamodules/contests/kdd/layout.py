@@ -67,7 +67,8 @@ class KddLayout(Layout):
                 f"{request.path} is in the KDD Cup layout, which takes no column flags. Drop them, or name one file."
             )
         log = read_kdd(request.path, request.vocabulary)
-        if missing := [name for name in request.columns if name not in log.events.schema.columns]:
+        missing = [name for name in request.columns if name not in log.events.schema.columns]
+        if missing:
             raise UsageError(f"The model uses {listed(missing)}, which the KDD Cup layout does not have.")
         return replace(log, options=DataOptions(text_model=options.text_model), form="KDD Cup layout")
 

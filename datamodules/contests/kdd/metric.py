@@ -30,19 +30,21 @@ def official_scores(
         }
     boards = {"kdd": [phase for phase in by_phase if phase in FINAL_PHASES], "kdd_all": list(by_phase)}
     boards |= {f"kdd_phase{phase}": [phase] for phase in by_phase}
-    return {
-        f"{board}_{name}": sum(by_phase[phase][name] for phase in summed)
-        for board, summed in boards.items()
-        if summed
-        for name in by_phase[summed[0]]
-    }
+    scores: dict[str, float] = {}
+    for board, board_phases in boards.items():
+        if board_phases:
+            for name in by_phase[board_phases[0]]:
+                scores[f"{board}_{name}"] = sum(by_phase[phase][name] for phase in board_phases)
+    return scores
 
 
 def fold_scores(items: np.ndarray, fold: Fold) -> dict[str, float]:
     """The official scores of a fold's held-out clicks, or none if its queries belong to no phase."""
-    targets, phases = fold.held_out.targets, fold.held_out.queries.coming.get(PHASE)
+    targets = fold.held_out.targets
+    phases = fold.held_out.queries.coming.get(PHASE)
     if phases is None:
         return {}
     # A degree counts an item's lines in the files up to the query's phase, copies included.
     degrees = phase_counts(fold.visible, phase_copies(fold.visible)).cumsum(axis=1)
-    return official_scores(items, targets, phases, np.where(targets >= 0, degrees[targets, phases], 0))
+    target_degrees = np.where(targets >= 0, degrees[targets, phases], 0)
+    return official_scores(items, targets, phases, target_degrees)
