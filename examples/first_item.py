@@ -6,6 +6,7 @@ from ranking.features.registry import Batch, feature
 
 @feature()
 def first_item(batch: Batch) -> Arrays:
-    """Whether the candidate is where the sequence began, and how popular that beginning is."""
-    starts = batch.history.first_rows
-    return {"is_first": batch.items == batch.history.items[starts, None], "events": batch.history_counts[starts]}
+    """Whether the candidate is the sequence's first item, and how many events that item has."""
+    first_rows = batch.history.first_rows
+    first_items = batch.history.items[first_rows]
+    return {"is_first": batch.items == first_items[:, None], "events": batch.history_counts[first_rows]}

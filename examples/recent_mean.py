@@ -20,10 +20,14 @@ class RecentMean(Network["RecentMeanConfig"]):
     def encode(self, batch: Batch) -> Tensor:
         slots, exists = batch.lags(self.config.lags)
         vectors = self.items(batch.tokens.flatten()[slots])
-        return self.exit((vectors * (self.weights * exists)[..., None]).sum(dim=1))
+        weights = self.weights * exists  # 0 where the history is shorter than `lags`
+        weighted_sum = (vectors * weights[..., None]).sum(dim=1)
+        return self.exit(weighted_sum)
 
 
 class RecentMeanConfig(NetworkConfig):
+    """The options that a spec of the kind `recent_mean` may set."""
+
     network = RecentMean
     kind: str = "recent_mean"
     lags: int = 3

@@ -26,15 +26,17 @@ class Network(LightningModule, ABC, Generic[Config]):
     def __init__(self, config: Config, shape: Shape, session_width: int | None = None) -> None:
         """`session_width` is the size of what `encode` gives to an untied head, if not `config.width`."""
         super().__init__()
-        self.config, self.shape = config, shape
+        self.config = config
+        self.shape = shape
         self.features = [feature for feature in shape.features if feature.name != SEQUENCE]
         self.items = ItemVectors(shape, config.width, config.content_scale)
-        width = self.session_width = session_width or config.width
+        self.session_width = session_width or config.width
+        width = self.session_width
         outputs = self.items if config.tied else ItemVectors(shape, width, config.content_scale)
         self.head: SoftmaxHead | MultiStageHead = SoftmaxHead(shape, outputs, config.item_bias, config.lookahead)
         self.users = table(shape.features[-1].size, width) if config.user_embedding else None
-        repeating = shape.repeats and config.repeat_lags
-        self.repeat_head = RepeatHead(shape, width, config.repeat_lags) if repeating else None
+        has_repeat_head = shape.repeats and config.repeat_lags
+        self.repeat_head = RepeatHead(shape, width, config.repeat_lags) if has_repeat_head else None
         self.averaging = Averaging(config.train.averaging)
 
     @abstractmethod
@@ -46,8 +48,9 @@ class Network(LightningModule, ABC, Generic[Config]):
         if not self.users:
             return sessions
         users = batch.features[SEQUENCE].flatten()[batch.slots]
-        vectors = self.users(users) * (users > 0)[:, None]
-        return sessions + torch.nn.functional.pad(vectors, (0, sessions.shape[1] - vectors.shape[1]))
+        vectors = self.users(users) * (users > 0)[:, None]  # an unknown user adds nothing
+        extra_width = sessions.shape[1] - vectors.shape[1]
+        return sessions + torch.nn.functional.pad(vectors, (0, extra_width))
 
     def training_step(self, step: Step) -> Tensor:
         sessions = self(step.batch)
@@ -57,11 +60,12 @@ class Network(LightningModule, ABC, Generic[Config]):
         return loss * step.weight
 
     def probabilities(self, sessions: Tensor, batch: Batch, table: Tensor, barred: Cells | None) -> Tensor:
-        """Of every item, for the sessions of `batch.slots`. `table` is the head's."""
+        """Every item's probability for each session of `batch.slots`. `table` comes from `head.table()`."""
         probabilities = self.head.probabilities(sessions, table, barred)
         if not self.repeat_head:
             return probabilities
-        return self.repeat_head.mix(probabilities, sessions[:, : self.session_width], self.repeat_head.recent(batch))
+        recent = self.repeat_head.recent(batch)
+        return self.repeat_head.mix(probabilities, sessions[:, : self.session_width], recent)
 
     def setup(self, stage: str) -> None:
         for module in self.modules():
@@ -75,15 +79,18 @@ class Network(LightningModule, ABC, Generic[Config]):
 
     def configure_optimizers(self) -> Any:
         train = self.config.train
-        by_row = {module.weight for module in self.modules() if isinstance(module, RowTable) and self.shape.sampled}
-        weights = [weight for weight in self.parameters() if weight.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [weight for weight in weights if weight in by_row], "by_row": True},
-            {"params": [weight for weight in weights if weight not in by_row and weight.ndim > 1]},
-            {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
-        ]
-        optimiser = RowAdamW(groups, train.learning_rate, train.weight_decay)
+        optimiser = RowAdamW(self._parameter_groups(), train.learning_rate, train.weight_decay)
         schedule = train.schedule if train.epochs else "constant"
         factor = partial(rate_factor, schedule, total=int(self.trainer.estimated_stepping_batches))
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: factor(step))  # checkpoints skip a lambda
         return [optimiser], [{"scheduler": scheduler, "interval": "step"}]
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        """The tables that are updated by row, the other matrices, and the biases and norms, which do not decay."""
+        by_row = {module.weight for module in self.modules() if isinstance(module, RowTable) and self.shape.sampled}
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        return [
+            {"params": [weight for weight in weights if weight in by_row], "by_row": True},
+            {"params": [weight for weight in weights if weight not in by_row and weight.ndim > 1]},
+            {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+        ]

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from datamodules.validation.metrics import Metric
 
-STEADY, MIN_FOR_METRIC = Metric("ndcg", 50), 5000
+LOW_NOISE_METRIC = Metric("ndcg", 50)
+MIN_QUERIES_FOR_METRIC = 5000
+"""With fewer validation queries, early stopping follows LOW_NOISE_METRIC instead of the run's metric."""
 UPDATES_PER_EPOCH = 32
 SMALLEST_GAIN = 0.004
 MIN_STEPS_OF_PATIENCE = 150
@@ -23,13 +25,20 @@ def _state(module: LightningModule) -> list[Tensor]:
     return [weight.data for weight in module.parameters() if weight.requires_grad] + statistics
 
 
+def _copy_of_state(module: LightningModule) -> list[Tensor]:
+    return [tensor.clone() for tensor in _state(module)]
+
+
 def _assign(module: LightningModule, values: list[Tensor]) -> None:
     for tensor, value in zip(_state(module), values, strict=True):
         tensor.copy_(value)
 
 
 class Averaging(Callback):
-    """A running mean of the weights. It gains what a falling rate would, at whatever epoch training stops."""
+    """Keeps a running mean of the weights, which replaces them when training ends.
+
+    It helps as a decaying learning rate would, but without knowing at which epoch training stops.
+    """
 
     def __init__(self, age: float) -> None:
         self.age = age
@@ -40,9 +49,13 @@ class Averaging(Callback):
         self.mean = [tensor.to(module.device) for tensor in self.mean]
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
-        if not self.age or trainer.global_step % max(1, trainer.num_training_batches // UPDATES_PER_EPOCH):
+        if not self.age:
             return
-        self.mean = self.mean or [tensor.clone() for tensor in _state(module)]
+        steps_per_update = max(1, trainer.num_training_batches // UPDATES_PER_EPOCH)
+        if trainer.global_step % steps_per_update:
+            return
+        if not self.mean:
+            self.mean = _copy_of_state(module)
         speed = 1 / self.age - 1
         torch._foreach_lerp_(self.mean, _state(module), speed / (self.updates + speed))
         self.updates += 1
@@ -53,7 +66,8 @@ class Averaging(Callback):
 
     @contextmanager
     def applied(self, module: LightningModule) -> Iterator[None]:
-        live = [tensor.clone() for tensor in _state(module)]
+        """Gives the module the averaged weights inside the block, and its own again afterwards."""
+        live = _copy_of_state(module)
         _assign(module, self.mean or live)
         yield
         _assign(module, live)
@@ -62,7 +76,8 @@ class Averaging(Callback):
         return {"mean": self.mean, "updates": self.updates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.mean, self.updates = state["mean"], state["updates"]
+        self.mean = state["mean"]
+        self.updates = state["updates"]
 
 
 class EarlyStopping(Callback):
@@ -71,8 +86,11 @@ class EarlyStopping(Callback):
     def __init__(
         self, ranks: Callable[[Trainer], np.ndarray], metric: Metric, averaging: Averaging, patience: int | None
     ) -> None:
-        """`ranks` gives the rank of every query's target, to the depth of both `metric` and STEADY."""
-        self.ranks, self.metric, self.averaging, self.patience = ranks, metric, averaging, patience
+        """`ranks` gives the rank of every query's target, to the depth of both `metric` and LOW_NOISE_METRIC."""
+        self.ranks = ranks
+        self.metric = metric
+        self.averaging = averaging
+        self.patience = patience
         self.scores: list[float] = []
         self.best: list[Tensor] = []
 
@@ -92,26 +110,29 @@ class EarlyStopping(Callback):
                     buffer.copy_(trainer.strategy.broadcast(buffer.cpu()))
             ranks = self.ranks(trainer)
             # On few queries a short list's hits are mostly noise, whose peak would stop training far too soon.
-            guide = self.metric if len(ranks) >= MIN_FOR_METRIC else STEADY
-            self.scores.append(float(guide.gains(ranks).mean()))
+            stopping_metric = self.metric if len(ranks) >= MIN_QUERIES_FOR_METRIC else LOW_NOISE_METRIC
+            self.scores.append(float(stopping_metric.gains(ranks).mean()))
             if self.patience and self.best_epoch == len(self.scores):
-                self.best = [tensor.clone() for tensor in _state(module)]
+                self.best = _copy_of_state(module)
         module.log("score", self.metric.gains(ranks).mean(), rank_zero_only=True)
-        trainer.should_stop |= self._exhausted(trainer)
+        trainer.should_stop |= self._is_out_of_patience(trainer)
 
     def restore_best(self, module: LightningModule) -> None:
         if self.best:
             _assign(module, self.best)
 
-    def _exhausted(self, trainer: Trainer) -> bool:
+    def _is_out_of_patience(self, trainer: Trainer) -> bool:
         if not self.patience:
             return False
-        done = len(self.scores)
-        wait = max(self.patience, done // 5, min(10, int(MIN_STEPS_OF_PATIENCE // trainer.num_training_batches)))
-        return done - self.best_epoch >= wait
+        epochs = len(self.scores)
+        # Short epochs get more patience, so that it covers enough steps.
+        for_short_epochs = min(10, int(MIN_STEPS_OF_PATIENCE // trainer.num_training_batches))
+        patience = max(self.patience, epochs // 5, for_short_epochs)
+        return epochs - self.best_epoch >= patience
 
     def state_dict(self) -> dict[str, Any]:
         return {"scores": self.scores, "best": self.best}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scores, self.best = state["scores"], state["best"]
+        self.scores = state["scores"]
+        self.best = state["best"]

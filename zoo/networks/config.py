@@ -10,6 +10,8 @@ from zoo.config import ModelConfig
 
 
 class TrainingConfig(Options):
+    """How long a network trains, and the options of its optimiser."""
+
     epochs: int | None = Field(None, ge=1)
     """Null: stop early on an inner fold, then refit for as many epochs as did best."""
     max_epochs: int = Field(200, ge=1)
@@ -25,6 +27,8 @@ class TrainingConfig(Options):
 
 
 class NetworkConfig(ModelConfig, InputOptions):
+    """The options that all sequence networks share. A subclass names its `network` and its `kind`."""
+
     model = "zoo.networks.model:NetworkModel"
     distributed = True
     network: ClassVar[str | type]
@@ -56,10 +60,13 @@ class NetworkConfig(ModelConfig, InputOptions):
         return [*super().code(), type(self).network]
 
     def with_epochs(self, epochs: int) -> Self:
-        return self.model_copy(update={"train": self.train.model_copy(update={"epochs": epochs})})
+        train = self.train.model_copy(update={"epochs": epochs})
+        return self.model_copy(update={"train": train})
 
 
 class TransformerConfig(NetworkConfig):
+    """The options that SASRec and XLNet share."""
+
     layers: int = Field(2, ge=1, le=64)
     heads: int = Field(2, ge=1)
     expansion: int = Field(2, ge=1, le=16)
@@ -73,12 +80,16 @@ class TransformerConfig(NetworkConfig):
 
 
 class SasRecConfig(TransformerConfig):
+    """SASRec: causal self-attention over the history."""
+
     network = "zoo.networks.sasrec:SasRec"
     kind: str = "sasrec"
     objective: Literal["causal"] = "causal"
 
 
 class XLNetConfig(TransformerConfig):
+    """XLNet-SMF: XLNet over the history, with a causal or a masked objective."""
+
     network = "zoo.networks.xlnet:XLNetSmf"
     kind: str = "xlnet_smf"
     block_dropout: float = Field(0.0, ge=0, lt=1)
@@ -86,6 +97,8 @@ class XLNetConfig(TransformerConfig):
 
 
 class LagConfig(NetworkConfig):
+    """The options of the networks that read a fixed number of the latest events."""
+
     objective: Literal["causal"] = "causal"
     lags: int = Field(5, ge=1, le=256)
     """How many of the latest events are fed in."""
@@ -94,11 +107,15 @@ class LagConfig(NetworkConfig):
 
 
 class MlpConfig(LagConfig):
+    """MLP-SMF: dense layers over the latest events."""
+
     network = "zoo.networks.mlp:MlpSmf"
     kind: str = "mlp_smf"
 
 
 class GruConfig(LagConfig):
+    """GRU-MS-SMF: a GRU over the latest events, with heads that re-rank a shortlist."""
+
     network = "zoo.networks.gru:GruMsSmf"
     kind: str = "gru_ms_smf"
     lookahead: float = Field(0.0, ge=0, le=0)

@@ -12,11 +12,12 @@ INITIAL_DEVIATION = 0.02
 
 
 def table(rows: int, width: int) -> nn.Embedding:
+    """An embedding table that starts from small random values."""
     return nn.Embedding.from_pretrained(torch.randn(rows, width) * INITIAL_DEVIATION, freeze=False)
 
 
 class RowTable(nn.Embedding):
-    """A row a token. Under the sampled softmax, a step updates only the rows that it touched."""
+    """An embedding table with a row for each token. Under the sampled softmax, a step updates only the rows it used."""
 
     def __init__(self, shape: Shape, width: int, deviation: float = INITIAL_DEVIATION) -> None:
         weights = torch.randn(shape.blank + 1, width) * deviation
@@ -31,32 +32,37 @@ class ItemVectors(nn.Module):
 
     def __init__(self, shape: Shape, width: int, content_scale: float | None) -> None:
         super().__init__()
-        self.rows, self.content_scale = RowTable(shape, width), content_scale
-        projected = 0 if content_scale else shape.content_width
-        self.register_buffer("content", torch.zeros(shape.blank + 1, projected))
-        self.projection = nn.Linear(projected, width, bias=False) if projected else None
+        self.rows = RowTable(shape, width)
+        self.content_scale = content_scale
+        content_width = 0 if content_scale else shape.content_width
+        self.register_buffer("content", torch.zeros(shape.blank + 1, content_width))
+        self.projection = nn.Linear(content_width, width, bias=False) if content_width else None
         if self.projection:
-            # Content starts out louder than an item's own row, so that the network comes to rely on it.
+            # Content starts out larger than an item's own row, so that the network comes to rely on it.
             nn.init.normal_(self.projection.weight, std=3 * INITIAL_DEVIATION)
 
     @torch.no_grad()
     def set_content(self, content: Tensor) -> None:
+        """Stores the items' content for the projection or, with a `content_scale`, starts their rows from it."""
         width = self.rows.embedding_dim
         if self.projection:
             self.content.copy_(content)
         elif self.content_scale and content.shape[1]:
             if content.shape[1] > width:
-                content = content @ torch.linalg.eigh(content.T @ content).eigenvectors[:, -width:]
-            described = content.any(dim=1)
-            self.rows.weight[described, : content.shape[1]] = content[described] * self.content_scale
+                main_axes = torch.linalg.eigh(content.T @ content).eigenvectors[:, -width:]
+                content = content @ main_axes
+            has_content = content.any(dim=1)
+            self.rows.weight[has_content, : content.shape[1]] = content[has_content] * self.content_scale
 
     def forward(self, tokens: Tensor | slice) -> Tensor:
-        own = self.rows.weight[tokens] if isinstance(tokens, slice) else self.rows(tokens)
-        return own + self.projection(self.content[tokens]) if self.projection else own
+        rows = self.rows.weight[tokens] if isinstance(tokens, slice) else self.rows(tokens)
+        if not self.projection:
+            return rows
+        return rows + self.projection(self.content[tokens])
 
 
 class FeatureVectors(nn.Module):
-    """Embeds side features. With a `width` all get that size; otherwise a table is as wide as its rows' root."""
+    """Embeds side features, each to `width` if that is given, or else to a width that suits the feature."""
 
     def __init__(self, features: list[InputFeature], items: ItemVectors, width: int | None = None) -> None:
         super().__init__()
@@ -65,22 +71,31 @@ class FeatureVectors(nn.Module):
         self.layers = nn.ModuleList()
         self.total_width = 0
         for feature in features:
-            layer: nn.Module
-            if feature.kind == "categorical":
-                layer = table(feature.size, size := width or max(2, min(64, math.ceil(math.sqrt(feature.size)))))
-            elif feature.kind == "item":
-                layer, size = nn.Identity(), items.rows.embedding_dim
-            else:
-                layer, size = (number_branch(feature.size, width), width) if width else (Scaled(), feature.size)
+            layer, size = _layer_for(feature, width, items.rows.embedding_dim)
             self.layers.append(layer)
             self.total_width += size
 
     def forward(self, values: Mapping[str, Tensor], slots: Tensor | slice = slice(None)) -> list[Tensor]:
         """One tensor for each feature, with a row for each of these flat slots."""
-        return [
-            (self.embed_items if feature.kind == "item" else layer)(values[feature.name].flatten(0, 1)[slots])
-            for feature, layer in zip(self.features, self.layers, strict=True)
-        ]
+        vectors = []
+        for feature, layer in zip(self.features, self.layers, strict=True):
+            embed = self.embed_items if feature.kind == "item" else layer
+            by_slot = values[feature.name].flatten(0, 1)
+            vectors.append(embed(by_slot[slots]))
+        return vectors
+
+
+def _layer_for(feature: InputFeature, width: int | None, item_width: int) -> tuple[nn.Module, int]:
+    """The layer that embeds a feature, and the width of its output."""
+    if feature.kind == "categorical":
+        root = math.ceil(math.sqrt(feature.size))
+        size = width or max(2, min(64, root))
+        return table(feature.size, size), size
+    if feature.kind == "item":
+        return nn.Identity(), item_width
+    if width:
+        return number_branch(feature.size, width), width
+    return Scaled(), feature.size
 
 
 class Scaled(nn.Module):
@@ -91,5 +106,5 @@ class Scaled(nn.Module):
 
 
 def number_branch(size: int, width: int) -> nn.Module:
-    """The numbers are standardised already, so a bias does the work of a batch norm here."""
+    """Embeds numeric features. They are standardised already, so a bias does the work of a batch norm here."""
     return nn.Sequential(nn.Linear(size, width), nn.ReLU(), Scaled())

@@ -17,27 +17,34 @@ def block(inputs: int, outputs: int, dropout: float) -> nn.Module:
 
 
 class Gru(nn.Module):
-    """torch's GRU, unrolled so that an event's input gates are worked out once, not once for each lag that it is."""
+    """A GRU that computes each event's input gates once, however many of the overlapping windows hold the event."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.from_input, self.from_state = nn.Linear(width, 3 * width), nn.Linear(width, 3 * width)
+        self.from_input = nn.Linear(width, 3 * width)
+        self.from_state = nn.Linear(width, 3 * width)
         nn.init.orthogonal_(self.from_state.weight)
 
     def forward(self, inputs: Tensor, steps: Tensor) -> Tensor:
         """The last state of each row of `steps`, which lists rows of `inputs`, oldest first."""
-        width, gates = inputs.shape[1], self.from_input(inputs)
-        state, recurrent = gates.new_zeros(len(steps), width), self.from_state.bias.to(gates.dtype)
+        width = inputs.shape[1]
+        gates = self.from_input(inputs)
+        state = gates.new_zeros(len(steps), width)
+        recurrent = self.from_state.bias.to(gates.dtype)
         for index, rows in enumerate(steps.T):
-            recurrent = self.from_state(state) if index else recurrent
-            given_gates, given_new = gates.index_select(0, rows).split([2 * width, width], dim=-1)
+            if index:  # the first state is zero, which leaves only the bias
+                recurrent = self.from_state(state)
+            input_gates, input_new = gates.index_select(0, rows).split([2 * width, width], dim=-1)
             state_gates, state_new = recurrent.split([2 * width, width], dim=-1)
-            reset, keep = torch.sigmoid(given_gates + state_gates).chunk(2, dim=-1)
-            state = torch.lerp(torch.tanh(torch.addcmul(given_new, reset, state_new)), state, keep)
+            reset, keep = torch.sigmoid(input_gates + state_gates).chunk(2, dim=-1)
+            new_state = torch.tanh(torch.addcmul(input_new, reset, state_new))
+            state = torch.lerp(new_state, state, keep)
         return state
 
 
 class GruMsSmf(Network[GruConfig]):
+    """A GRU over the latest items, then dense layers that also read the side features."""
+
     def __init__(self, config: GruConfig, shape: Shape) -> None:
         super().__init__(config, shape, None if config.tied else config.hidden)
         self.entry = Dropout(config.dropout)
@@ -56,8 +63,10 @@ class GruMsSmf(Network[GruConfig]):
     def encode(self, batch: Batch) -> Tensor:
         lags, exists = batch.lags(self.config.lags)
         tokens = nn.functional.pad(batch.tokens.flatten(), (0, 1), value=self.shape.blank)
-        state = self.gru(self.entry(self.items(tokens)), lags.masked_fill(~exists, len(tokens) - 1).flip(1))
+        blank_slot = len(tokens) - 1  # just added, for the lags that do not exist
+        oldest_first = lags.masked_fill(~exists, blank_slot).flip(1)
+        state = self.gru(self.entry(self.items(tokens)), oldest_first)
         first = self.first(torch.cat([state, *self.side(batch.features, batch.slots)], dim=1))
         second = self.second(first)
-        further = [self.branch(first), self.shortcut(second)] if self.config.shortlist else []
-        return torch.cat([self.exit(second), *further], dim=1)
+        rerank_inputs = [self.branch(first), self.shortcut(second)] if self.config.shortlist else []
+        return torch.cat([self.exit(second), *rerank_inputs], dim=1)

@@ -11,6 +11,7 @@ from zoo.networks.embeddings import ItemVectors, RowTable
 from zoo.networks.losses import LEFT_OUT, Observer, softmax_loss, top_columns
 
 LOOKAHEAD = 3
+"""How many targets after the next share the `lookahead` part of the loss."""
 
 Cells = tuple[Tensor, Tensor]
 """Rows and columns."""
@@ -21,71 +22,90 @@ class SoftmaxHead(nn.Module):
 
     def __init__(self, shape: Shape, vectors: ItemVectors, bias: bool, lookahead: float = 0) -> None:
         super().__init__()
-        self.shape, self.vectors, self.lookahead = shape, vectors, lookahead
+        self.shape = shape
+        self.vectors = vectors
+        self.lookahead = lookahead
         self.biases = RowTable(shape, 1, deviation=0) if bias else None
 
     def loss(self, sessions: Tensor, step: Step, observe: Observer | None = None) -> tuple[Tensor, Tensor]:
         """The summed loss and each target's probability."""
-        answers, shares = self._answers(step)
-        logits = (sessions[:, None] * self.vectors(answers)).sum(dim=2)
+        targets, shares = self._targets_ahead(step)
+        logits = (sessions[:, None] * self.vectors(targets)).sum(dim=2)
         if self.biases:
-            logits = logits + self.biases(answers)[..., 0]
-        # All of a row's answers share its target's column, so a sampled softmax holds them, drawn or not.
-        counted = ~(answers[:, :, None] == answers[:, None, :]).tril(-1).any(dim=2)
-        joint = logits.masked_fill(~counted, LEFT_OUT).logsumexp(dim=1)
-        tokens, barred = self.tokens(step), self.columns(step, answers)
+            logits = logits + self.biases(targets)[..., 0]
+        # All of a row's targets share the next target's column, so a sampled softmax holds them, drawn or not.
+        is_duplicate = (targets[:, :, None] == targets[:, None, :]).tril(-1).any(dim=2)
+        joint = logits.masked_fill(is_duplicate, LEFT_OUT).logsumexp(dim=1)
+        tokens = self.tokens(step)
+        barred = self.columns(step, targets)
         columns = barred[:, 0]
         if not self.shape.repeats:
             barred = torch.cat([barred, self._seen(step, columns)], dim=1)
-        loss, target_probabilities = softmax_loss(
+        joint_loss, joint_probabilities = softmax_loss(
             sessions, self.vectors(tokens), self._biases(step), joint, columns, barred, observe
         )
-        return loss + (joint - logits @ shares).sum(), target_probabilities * (logits[:, 0] - joint).detach().exp()
+        # The shared column is then split among the targets in it.
+        loss = joint_loss + (joint - logits @ shares).sum()
+        next_target_share = (logits[:, 0] - joint).detach().exp()
+        return loss, joint_probabilities * next_target_share
 
-    def _answers(self, step: Step) -> tuple[Tensor, Tensor]:
-        """Each target and those after it in its window, and their shares of the loss. The target fills a short row."""
+    def _targets_ahead(self, step: Step) -> tuple[Tensor, Tensor]:
+        """Each target with those after it in its window, and each column's share of the loss.
+
+        A row with too few later targets is padded with its own.
+        """
         gaps = torch.arange(LOOKAHEAD + 1 if self.lookahead else 1, device=step.targets.device)
         slots = step.batch.slots
-        windows = slots - step.batch.positions.flatten()[slots]
-        own = torch.arange(len(slots), device=slots.device)[:, None]
-        later = (own + gaps).clamp(max=len(slots) - 1)
-        later = torch.where((later == own + gaps) & (windows[later] == windows[own]), later, own)
-        shares = self.lookahead / gaps[1:] / (1 / gaps[1:]).sum()
-        return step.targets[later], nn.functional.pad(shares, (1, 0), value=1 - self.lookahead)
+        window_starts = slots - step.batch.positions.flatten()[slots]
+        rows = torch.arange(len(slots), device=slots.device)[:, None]
+        later = (rows + gaps).clamp(max=len(slots) - 1)
+        in_window = (later == rows + gaps) & (window_starts[later] == window_starts[rows])
+        later = torch.where(in_window, later, rows)
+        later_shares = self.lookahead / gaps[1:] / (1 / gaps[1:]).sum()
+        shares = nn.functional.pad(later_shares, (1, 0), value=1 - self.lookahead)
+        return step.targets[later], shares
 
     def _biases(self, step: Step) -> Tensor | None:
+        """The bias of each column of a step's softmax."""
         if not self.shape.sampled:
             return self.biases.weight[: self.shape.n_trained, 0] if self.biases else None
-        # logQ: a negative stands for 1 / chance items. The spare column stands for none.
+        # logQ: a negative stands for 1 / (its probability of being drawn) items. The spare column stands for none.
         corrections = nn.functional.pad(-step.log_probabilities, (0, 1), value=LEFT_OUT)
-        return corrections + self.biases(self.tokens(step))[:, 0] if self.biases else corrections
+        if not self.biases:
+            return corrections
+        return corrections + self.biases(self.tokens(step))[:, 0]
 
     def tokens(self, step: Step) -> Tensor | slice:
         """The tokens in a step's softmax. A sampled one ends in a spare column, for a target that was not drawn."""
-        return torch.cat([step.negatives, step.negatives[-1:]]) if self.shape.sampled else slice(self.shape.n_trained)
+        if not self.shape.sampled:
+            return slice(self.shape.n_trained)
+        return torch.cat([step.negatives, step.negatives[-1:]])
 
     def columns(self, step: Step, tokens: Tensor) -> Tensor:
         """Where these tokens stand in a step's softmax."""
         if not self.shape.sampled:
             return tokens
         found = torch.searchsorted(step.negatives, tokens)
-        return torch.where(self.tokens(step)[found] == tokens, found, len(step.negatives))  # type: ignore[index]
+        was_drawn = self.tokens(step)[found] == tokens  # type: ignore[index]
+        spare_column = len(step.negatives)
+        return torch.where(was_drawn, found, spare_column)
 
-    def _seen(self, step: Step, own: Tensor) -> Tensor:
-        """For each target, the columns of the earlier items in its window, padded with its own.
+    def _seen(self, step: Step, target_columns: Tensor) -> Tensor:
+        """For each target, the columns of the earlier items in its window, padded with its own column.
 
-        They will never be recommended, so the network should not spend itself on pushing them down.
+        Those items will never be recommended, so they are left out of the softmax.
         """
         tokens = step.batch.tokens.flatten()
         lags, exists = step.batch.lags(step.batch.tokens.shape[1])
         exists &= (tokens < self.shape.n_trained)[lags]
-        return torch.where(exists, self.columns(step, tokens)[lags], own[:, None])
+        return torch.where(exists, self.columns(step, tokens)[lags], target_columns[:, None])
 
     def table(self) -> Tensor:
         """The vectors of all items that can be recommended."""
         return self.vectors(slice(self.shape.n_classes))
 
     def probabilities(self, sessions: Tensor, table: Tensor, barred: Cells | None = None) -> Tensor:
+        """The softmax over all items, with 0 in the `barred` cells."""
         biases = self.biases.weight[: self.shape.n_classes, 0] if self.biases else None
         logits = linear(sessions, table, biases)
         if barred:
@@ -100,27 +120,40 @@ class MultiStageHead(nn.Module):
     """
 
     OUTSIDE = 1e-6
+    """What a re-ranking head gives a target outside the shortlist, so that its logarithm is finite."""
 
     def __init__(self, first: SoftmaxHead, items: ItemVectors, shortlist: int) -> None:
         super().__init__()
-        self.first, self.items, self.shortlist = first, items, shortlist
+        self.first = first
+        self.items = items
+        self.shortlist = shortlist
         self.mix = nn.Parameter(torch.zeros(2))
 
     def loss(self, sessions: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        opening, further = self._parts(sessions)
-        tokens, columns = self.first.tokens(step), self.first.columns(step, step.targets)
-        size = min(self.shortlist, self.first.shape.n_trained if isinstance(tokens, slice) else len(tokens) - 1)
-        best = [columns.new_empty(0, size)]
-        first_loss, first = self.first.loss(opening, step, lambda part: best.append(top_columns(part, size)))
-        chosen = torch.cat(best)
+        """The summed loss of the three heads and of their mix, and each target's probability under the mix."""
+        first_input, further = self._split(sessions)
+        tokens = self.first.tokens(step)
+        columns = self.first.columns(step, step.targets)
+        n_columns = self.first.shape.n_trained if isinstance(tokens, slice) else len(tokens) - 1
+        size = min(self.shortlist, n_columns)
+        shortlists = [columns.new_empty(0, size)]
+
+        def keep_shortlist(probabilities: Tensor) -> None:
+            shortlists.append(top_columns(probabilities, size))
+
+        first_loss, first = self.first.loss(first_input, step, keep_shortlist)
+        chosen = torch.cat(shortlists)
         is_target = chosen == columns[:, None]
-        if not isinstance(tokens, slice):
+        if not isinstance(tokens, slice):  # from the sampled softmax's columns to tokens
             chosen = torch.where(is_target, step.targets[:, None], tokens[chosen])
         second = (self._rerank(further, chosen) * is_target[:, None]).sum(dim=2) + self.OUTSIDE
-        mixed = torch.cat([first[:, None], second], dim=1).detach().mul(self.weights()).sum(dim=1)
-        return first_loss - second.log().sum() - mixed.log().sum(), mixed.detach()
+        by_head = torch.cat([first[:, None], second], dim=1).detach()  # the mix trains only its own weights
+        mixed = by_head.mul(self.weights()).sum(dim=1)
+        loss = first_loss - second.log().sum() - mixed.log().sum()
+        return loss, mixed.detach()
 
     def weights(self) -> Tensor:
+        """The three heads' weights in the mix, which add up to 1."""
         weights = nn.functional.pad(self.mix.sigmoid(), (1, 0), value=1)
         return weights / weights.sum()
 
@@ -128,18 +161,22 @@ class MultiStageHead(nn.Module):
         return self.first.table()
 
     def probabilities(self, sessions: Tensor, table: Tensor, barred: Cells | None = None) -> Tensor:
-        opening, further = self._parts(sessions)
-        first, weights = self.first.probabilities(opening, table, barred), self.weights()
+        first_input, further = self._split(sessions)
+        first = self.first.probabilities(first_input, table, barred)
+        weights = self.weights()
         chosen = top_columns(first, min(self.shortlist, first.shape[1]))
         second = (self._rerank(further, chosen) * weights[1:, None]).sum(dim=1)
         return first.mul_(weights[0]).scatter_add_(1, chosen, second)
 
-    def _parts(self, sessions: Tensor) -> tuple[Tensor, Tensor]:
+    def _split(self, sessions: Tensor) -> tuple[Tensor, Tensor]:
+        """Stage one's input, and the inputs of the two re-ranking heads."""
         width = self.items.rows.embedding_dim
-        return sessions[:, : -2 * width], sessions[:, -2 * width :].unflatten(1, (2, width))
+        first_input = sessions[:, : -2 * width]
+        further = sessions[:, -2 * width :].unflatten(1, (2, width))
+        return first_input, further
 
     def _rerank(self, further: Tensor, tokens: Tensor) -> Tensor:
-        """Sessions x heads x shortlist. Each distinct item is embedded once."""
+        """Probabilities within the shortlist: sessions x heads x shortlist. Each distinct item is embedded once."""
         distinct, inverse = tokens.unique(return_inverse=True)
         with torch.autocast(further.device.type, enabled=False):
             vectors = nn.functional.embedding(inverse, self.items(distinct))
@@ -147,31 +184,38 @@ class MultiStageHead(nn.Module):
 
 
 class RepeatHead(nn.Module):
-    """Moves a share of the probability to the latest items, by their places. An item table alone learns this slowly,
-    item by item. The other head's probabilities are taken as given.
+    """Moves a learned share of the probability to each of the latest items, by how recent it is.
+
+    An item table alone learns repeats slowly, item by item. The main head's probabilities are taken as given.
     """
 
     def __init__(self, shape: Shape, session_width: int, lags: int) -> None:
         super().__init__()
-        self.shape, self.lags = shape, lags
+        self.shape = shape
+        self.lags = lags
         self.gate = nn.Linear(session_width, lags)
         nn.init.zeros_(self.gate.weight)
         nn.init.constant_(self.gate.bias, -3)
 
     def recent(self, batch: Batch) -> Tensor:
+        """The tokens of the latest items before each prediction, newest first, padded with the blank."""
         slots, exists = batch.lags(self.lags)
         return batch.tokens.flatten()[slots].masked_fill(~exists, self.shape.blank)
 
     def loss(self, sessions: Tensor, step: Step, target_probabilities: Tensor) -> Tensor:
         recent = self.recent(step.batch)
-        given = torch.cat([target_probabilities[:, None], recent == step.targets[:, None]], dim=1)
-        return -(self._shares(sessions, recent) * given).sum(dim=1).clamp_min(1e-12).log().sum()
+        # The target's probability under the main head, then under each pointer to a recent item.
+        by_component = torch.cat([target_probabilities[:, None], recent == step.targets[:, None]], dim=1)
+        mixed = (self._shares(sessions, recent) * by_component).sum(dim=1)
+        return -mixed.clamp_min(1e-12).log().sum()
 
     def mix(self, probabilities: Tensor, sessions: Tensor, recent: Tensor) -> Tensor:
-        shares, columns = self._shares(sessions, recent), recent.clamp(max=self.shape.n_classes - 1).long()
+        """Scales the main head's probabilities in place, and adds the recent items' shares."""
+        shares = self._shares(sessions, recent)
+        columns = recent.clamp(max=self.shape.n_classes - 1).long()
         return probabilities.mul_(shares[:, :1]).scatter_add_(1, columns, shares[:, 1:])
 
     def _shares(self, sessions: Tensor, recent: Tensor) -> Tensor:
-        """Of the other head, then of each recent item."""
+        """Each session's split of the probability: the main head's share, then each recent item's."""
         logits = self.gate(sessions).float().masked_fill(recent >= self.shape.n_classes, LEFT_OUT)
         return nn.functional.pad(logits, (1, 0)).softmax(dim=1)

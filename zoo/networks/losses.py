@@ -8,7 +8,8 @@ from torch import Tensor
 
 from zoo.networks.cpu_layers import compute_type, linear
 
-CELLS_ON_CPU, CELLS_ON_GPU = 2**22, 2**27
+CELLS_ON_CPU = 2**22
+CELLS_ON_GPU = 2**27
 MIN_ROWS = 128
 LEFT_OUT = -1e4
 """A logit that takes no share of a softmax."""
@@ -47,42 +48,52 @@ class _SoftmaxLoss(torch.autograd.Function):
         barred: Tensor,
         observe: Observer | None,
     ) -> tuple[Tensor, Tensor]:
-        device, dtype = sessions.device.type, compute_type(vectors)
-        session_grads, vector_grads = torch.empty_like(sessions), torch.zeros_like(vectors)
+        device = sessions.device.type
+        dtype = compute_type(vectors)
+        session_grads = torch.empty_like(sessions)
+        vector_grads = torch.zeros_like(vectors)
         bias_grads = None if biases is None else torch.zeros_like(biases)
         target_probabilities = vectors.new_empty(len(sessions))
-        size = max(MIN_ROWS, (CELLS_ON_CPU if device == "cpu" else CELLS_ON_GPU) // len(vectors))
+        max_cells = CELLS_ON_CPU if device == "cpu" else CELLS_ON_GPU
+        size = max(MIN_ROWS, max_cells // len(vectors))
         with torch.autocast(device, enabled=False):
-            sessions, vectors, target_logits = sessions.to(dtype), vectors.to(dtype), target_logits.to(dtype)
+            sessions = sessions.to(dtype)
+            vectors = vectors.to(dtype)
+            target_logits = target_logits.to(dtype)
             biases = None if biases is None else biases.to(dtype)
             for start in range(0, len(sessions), size):
                 rows = slice(start, start + size)
                 # Indexing, because `scatter_` copies a whole bf16 tensor on a CPU.
-                own = torch.arange(len(columns[rows]), device=columns.device), columns[rows]
+                chunk_rows = torch.arange(len(columns[rows]), device=columns.device)
+                target_cells = (chunk_rows, columns[rows])
                 logits = linear(sessions[rows], vectors, biases)
-                logits[own[0][:, None], barred[rows]] = LEFT_OUT
-                logits[own] = target_logits[rows]
+                logits[chunk_rows[:, None], barred[rows]] = LEFT_OUT
+                logits[target_cells] = target_logits[rows]
                 probabilities = torch.softmax(logits, dim=1, out=logits)
-                target_probabilities[rows] = probabilities[own]
+                target_probabilities[rows] = probabilities[target_cells]
                 if observe:
                     observe(probabilities)
-                probabilities[own] = 0
+                probabilities[target_cells] = 0
                 session_grads[rows] = linear(probabilities, vectors.T)
-                vector_grads += _by_item(probabilities, sessions[rows])
+                vector_grads += _vector_gradients(probabilities, sessions[rows])
                 if bias_grads is not None:
                     bias_grads += probabilities.sum(dim=0)
         ctx.save_for_backward(session_grads, vector_grads, bias_grads, target_probabilities - 1)
         ctx.mark_non_differentiable(target_probabilities)
-        return -target_probabilities.clamp_min(1e-37).log().sum(), target_probabilities
+        loss = -target_probabilities.clamp_min(1e-37).log().sum()
+        return loss, target_probabilities
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None, None
+        grads = [None if grad is None else grad * scale for grad in ctx.saved_tensors]
+        return *grads, None, None, None  # `columns`, `barred` and `observe` have none
 
 
-def _by_item(probabilities: Tensor, sessions: Tensor) -> Tensor:
+def _vector_gradients(probabilities: Tensor, sessions: Tensor) -> Tensor:
     """`probabilities.T @ sessions`, in the order that is quicker for the type."""
-    return linear(sessions.T, probabilities.T).T if sessions.dtype == torch.float32 else probabilities.T @ sessions
+    if sessions.dtype == torch.float32:
+        return linear(sessions.T, probabilities.T).T
+    return probabilities.T @ sessions
 
 
 def top_columns(scores: Tensor, k: int, block: int = 16) -> Tensor:
@@ -90,9 +101,11 @@ def top_columns(scores: Tensor, k: int, block: int = 16) -> Tensor:
     n_blocks = scores.shape[1] // block
     if n_blocks <= 2 * k:
         return scores.topk(k, sorted=False).indices
+    # Block b holds the columns b, b + n_blocks, b + 2 * n_blocks and so on. The `rest` are in no block.
     maxima = scores[:, : n_blocks * block].unflatten(1, (block, n_blocks)).amax(dim=1)
     blocks = maxima.topk(k, sorted=False).indices
     inside = (blocks[:, :, None] + n_blocks * torch.arange(block, device=scores.device)).flatten(1)
     rest = torch.arange(n_blocks * block, scores.shape[1], device=scores.device).expand(len(scores), -1)
     columns = torch.cat([inside, rest], dim=1)
-    return columns.gather(1, scores.gather(1, columns).topk(k, sorted=False).indices)
+    best = scores.gather(1, columns).topk(k, sorted=False).indices
+    return columns.gather(1, best)

@@ -16,11 +16,16 @@ def block(inputs: int, outputs: int) -> nn.Module:
 
 
 class MlpSmf(Network[MlpConfig]):
+    """Three dense layers over the latest items, their features, and what is known of the coming event."""
+
     def __init__(self, config: MlpConfig, shape: Shape) -> None:
         super().__init__(config, shape)
-        self.context = FeatureVectors([f for f in self.features if f.known], self.items, config.width)
-        self.described = FeatureVectors([f for f in self.features if not f.known], self.items, config.width)
-        n_vectors = config.lags * (1 + bool(self.described.features)) + bool(self.context.features)
+        known = [feature for feature in self.features if feature.known]
+        past_only = [feature for feature in self.features if not feature.known]
+        self.context = FeatureVectors(known, self.items, config.width)
+        self.described = FeatureVectors(past_only, self.items, config.width)
+        vectors_per_lag = 2 if past_only else 1
+        n_vectors = config.lags * vectors_per_lag + bool(known)
         self.first = block(n_vectors * config.width, config.hidden)
         self.second = block(config.hidden, config.hidden)
         self.third = block(config.hidden, config.width)
@@ -28,13 +33,19 @@ class MlpSmf(Network[MlpConfig]):
 
     def encode(self, batch: Batch) -> Tensor:
         lags, exists = batch.lags(self.config.lags)
-        parts = [self.items(batch.tokens.flatten()[lags].masked_fill(~exists, self.shape.blank)).flatten(1)]
-        if described := self.described(batch.features):
-            parts.append(
-                (nn.functional.embedding(lags, sum(described[1:], described[0])) * exists[..., None]).flatten(1)
-            )
-        if context := self.context(batch.features, batch.slots):
-            parts.append(sum(context[1:], context[0]))
+        tokens = batch.tokens.flatten()[lags].masked_fill(~exists, self.shape.blank)
+        parts = [self.items(tokens).flatten(1)]
+        past_features = self.described(batch.features)
+        if past_features:
+            by_lag = nn.functional.embedding(lags, _sum(past_features)) * exists[..., None]
+            parts.append(by_lag.flatten(1))
+        known_features = self.context(batch.features, batch.slots)
+        if known_features:
+            parts.append(_sum(known_features))
         hidden = self.dropout(self.first(torch.cat(parts, dim=1)))
         hidden = self.dropout(hidden + self.second(hidden))
         return self.dropout(self.third(hidden))
+
+
+def _sum(vectors: list[Tensor]) -> Tensor:
+    return sum(vectors[1:], vectors[0])

@@ -20,18 +20,19 @@ from datamodules.validation.metrics import MAX_VALIDATION_QUERIES, ranks_of
 from datamodules.validation.splits import sample
 from zoo.contract import Context, Model, State, class_at
 from zoo.networks.base import Network
-from zoo.networks.callbacks import STEADY, EarlyStopping
+from zoo.networks.callbacks import LOW_NOISE_METRIC, EarlyStopping
 from zoo.networks.config import NetworkConfig
 from zoo.networks.scoring import Scorer
 from zoo.topk import Catalogue, Ranking
 
 
 def build_network(config: NetworkConfig, shape: Shape) -> Network:
+    """An untrained network of the class that the config names."""
     return class_at(type(config).network)(config, shape)
 
 
 def _tensors(network: Network) -> dict[str, Tensor]:
-    """Unlike the state dict, this names a tied table only once."""
+    """The network's weights and buffers by name. Unlike the state dict, this names a tied table only once."""
     return {name: tensor.data for name, tensor in (*network.named_parameters(), *network.named_buffers())}
 
 
@@ -53,14 +54,15 @@ class NetworkModel(Model[NetworkConfig]):
     state: NetworkState
     encoder: Encoder
     network: Network
-    _finished: Scorer | None = None
+    _fitted_scorer: Scorer | None = None
 
     def _fit(self, events: Events, context: Context) -> None:
         data = SequenceDataModule(events, self.config, context.seed, context.repeats)
         torch.manual_seed(context.seed)
         self.encoder = data.encoder
         self.network = build_network(self.config, data.shape)
-        self.catalogue = self.catalogue.only(self.encoder.tokens[: events.n_items] < data.shape.n_classes)
+        has_output = self.encoder.tokens[: events.n_items] < data.shape.n_classes
+        self.catalogue = self.catalogue.only(has_output)
 
         train = self.config.train
         stopping = self._early_stopping(context)
@@ -74,19 +76,21 @@ class NetworkModel(Model[NetworkConfig]):
         self.network = build_network(self.config, data.shape)
         self.network.load_state_dict(weights)
         self._prepare_to_score()
+        best_epoch = stopping.best_epoch if stopping and stopping.scores else 1
         self.state = NetworkState(
             completed=completed,
-            epochs=train.epochs or (stopping.best_epoch if stopping and stopping.scores else 1),
+            epochs=train.epochs or best_epoch,
             loss="sampled" if data.shape.sampled else "exact",
             features=[feature.name.strip("<>") for feature in data.shape.features],
         )
 
     def _early_stopping(self, context: Context) -> EarlyStopping | None:
-        """With a set number of epochs it only reports scores, for a sweep to prune by."""
+        """The callback that scores validation queries. With a set number of epochs it only reports, for sweeps."""
         if context.validation is None:
             return None
         held_out = sample(context.validation, MAX_VALIDATION_QUERIES, context.seed)
-        ranks = partial(self._ranks, held_out, max(context.metric.k, STEADY.k))
+        depth = max(context.metric.k, LOW_NOISE_METRIC.k)
+        ranks = partial(self._ranks, held_out, depth)
         patience = None if self.config.train.epochs else self.config.train.patience
         return EarlyStopping(ranks, context.metric, self.network.averaging, patience)
 
@@ -97,14 +101,15 @@ class NetworkModel(Model[NetworkConfig]):
         return self.encoder.needs()
 
     def prefers(self) -> set[str]:
-        return {field for name, field in OPTIONAL.items() if name in {f.name for f in self.encoder.shape.features}}
+        used = {feature.name for feature in self.encoder.shape.features}
+        return {field for name, field in OPTIONAL.items() if name in used}
 
     @cached_property
     def item_vectors(self) -> np.ndarray:  # type: ignore[override]
         """A unit row for each item code, or zeros."""
         vectors = np.zeros((len(self.catalogue.counts), self.config.width), np.float32)
-        own = self.network.items(slice(self.encoder.shape.n_classes)).detach()
-        vectors[self.encoder.classes] = torch.nn.functional.normalize(own).cpu().numpy()
+        by_token = self.network.items(slice(self.encoder.shape.n_classes)).detach()
+        vectors[self.encoder.classes] = torch.nn.functional.normalize(by_token).cpu().numpy()
         return vectors
 
     def save(self, folder: Path) -> None:
@@ -129,22 +134,24 @@ class NetworkModel(Model[NetworkConfig]):
         return self._scorer().score(queries, candidates)
 
     def _scorer(self) -> Scorer:
-        """While the network trains, its item vectors must be worked out anew."""
-        return self._finished or Scorer(self.network, self.encoder)
+        """The fitted network's scorer or, while it still trains, a new one with its current item vectors."""
+        return self._fitted_scorer or Scorer(self.network, self.encoder)
 
     def _ranks(self, held_out: HeldOut, depth: int, trainer: Trainer) -> np.ndarray:
         """The targets' ranks, sorted. Each device ranks its own queries, without padding, and counts are summed."""
-        own = held_out.take(slice(trainer.global_rank, None, trainer.world_size))
+        shard = held_out.take(slice(trainer.global_rank, None, trainer.world_size))
         self.network.eval()
-        ranks = ranks_of(self.top_k(own.queries, depth).items, own.targets)
+        ranks = ranks_of(self.top_k(shard.queries, depth).items, shard.targets)
         self.network.train()
-        counts = np.bincount(np.minimum(ranks, depth + 1).astype(int) - 1, minlength=depth + 1)
+        capped = np.minimum(ranks, depth + 1).astype(int)  # every miss gets the rank depth + 1
+        counts = np.bincount(capped - 1, minlength=depth + 1)
         total = trainer.strategy.reduce(torch.from_numpy(counts).to(self.network.device), reduce_op="sum")
         return np.repeat(np.arange(1.0, depth + 2), total.cpu().numpy())
 
     def _prepare_to_score(self) -> None:
         self.network.eval().to("cuda" if torch.cuda.is_available() else "cpu")
-        self._finished = Scorer(self.network, self.encoder)
+        self._fitted_scorer = Scorer(self.network, self.encoder)
         self.reads_unseen = self.encoder.needs_every_stop  # an unseen item then reads as a rare one
-        if threads := thread_limit():
+        threads = thread_limit()
+        if threads:
             torch.set_num_threads(threads)

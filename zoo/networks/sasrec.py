@@ -11,9 +11,12 @@ from zoo.networks.embeddings import INITIAL_DEVIATION, FeatureVectors, table
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block: self-attention, then a feed-forward layer, each with a residual connection."""
+
     def __init__(self, config: SasRecConfig) -> None:
         super().__init__()
-        width, inner = config.width, config.width * config.expansion
+        width = config.width
+        inner = config.width * config.expansion
         self.heads = config.heads
         self.project = nn.Sequential(nn.LayerNorm(width), Linear(width, 3 * width))
         self.merge = nn.Sequential(Linear(width, width), Dropout(config.dropout))
@@ -23,15 +26,19 @@ class Block(nn.Module):
 
     def forward(self, states: Tensor, bias: Tensor, slots: Tensor | None = None) -> Tensor:
         """The new states: all in their rows, or only those of these flat slots."""
-        queries, keys, values = self.project(states).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        projected = self.project(states).unflatten(2, (3, self.heads, -1))
+        queries, keys, values = projected.permute(2, 0, 3, 1, 4)  # each rows x heads x slots x head width
         attended = attend(queries, keys, values, bias).transpose(1, 2).flatten(2)
         if slots is not None:
-            states, attended = (tensor.flatten(0, 1).index_select(0, slots) for tensor in (states, attended))
+            states = states.flatten(0, 1).index_select(0, slots)
+            attended = attended.flatten(0, 1).index_select(0, slots)
         states = states + self.merge(attended)
         return states + self.feed_forward(states)
 
 
 class SasRec(Network[SasRecConfig]):
+    """Transformer blocks over the sum of each event's item, position and feature vectors."""
+
     def __init__(self, config: SasRecConfig, shape: Shape) -> None:
         super().__init__(config, shape)
         self.positions = table(config.max_length, config.width)
@@ -49,6 +56,7 @@ class SasRec(Network[SasRecConfig]):
         for vectors in self.side(batch.features):
             states = states + vectors.view(states.shape)
         states = self.entry(states)
+        # 0 where a slot may look at another, and -1e9 where it may not.
         bias = (batch.visible(causal=True)[:, None].to(compute_type(states)) - 1) * 1e9
         *earlier, last = self.blocks
         for block in earlier:
