@@ -1,1 +1,1 @@
-"""The model contract, metrics and the networks."""
+"""The model contract, the sequence networks and the item-vector models."""

@@ -16,7 +16,8 @@ class Damaged(Exception):
 
 def seal(folder: Path, names: Iterable[str] | None = None) -> None:
     """Records the checksums of these files, or of all in the folder."""
-    names = sorted(path.name for path in folder.iterdir()) if names is None else names
+    if names is None:
+        names = sorted(path.name for path in folder.iterdir())
     checksums = {name: _checksum(folder / name) for name in names if (folder / name).is_file()}
     (folder / CHECKSUMS).write_text(json.dumps(checksums, indent=1))
 
@@ -29,13 +30,15 @@ def verify(folder: Path, names: Iterable[str] | None = None) -> None:
         checksums = json.loads((folder / CHECKSUMS).read_bytes())
     except ValueError:
         raise Damaged(f"{folder / CHECKSUMS} cannot be read") from None
-    for name in checksums if names is None else names:
+    if names is None:
+        names = checksums
+    for name in names:
         if not (folder / name).is_file() or _checksum(folder / name) != checksums.get(name):
             raise Damaged(f"{folder / name} is not as it was saved")
 
 
 def is_sound(folder: Path) -> bool:
-    """Whether the folder was sealed, and is as it was then."""
+    """Whether the folder has checksums, and every file still matches its own."""
     try:
         verify(folder)
     except Damaged:

@@ -71,25 +71,31 @@ class ModelConfig(Options):
 
     def code(self) -> list[Any]:
         """The classes and functions that a fit runs, or their places as `module:Class`."""
-        return [type(self), type(self).model, *(thing for part in self.parts().values() for thing in part.code())]
+        code: list[Any] = [type(self), type(self).model]
+        for part in self.parts().values():
+            code += part.code()
+        return code
 
     def parts(self) -> dict[str, "ModelConfig"]:
         """The configs directly inside this one, by dotted key."""
         return dict(_parts_in(dict(self), ""))
 
     def map_parts(self, change: Callable[["ModelConfig"], "ModelConfig"]) -> Self:
+        """A copy in which each config directly inside this one is replaced by `change(config)`."""
         return self.model_copy(update=_map_in(dict(self), change))
 
     def with_epochs(self, epochs: int) -> Self:
-        """Every network in here trains for just so many epochs."""
+        """A copy in which every network trains for exactly this many epochs."""
         return self.map_parts(lambda part: part.with_epochs(epochs))
 
     def without_metadata(self) -> Self:
-        """This config without what has no bearing on a fit."""
+        """A copy without descriptions and search spaces, which do not affect a fit."""
         return self.map_parts(ModelConfig.without_metadata).model_copy(update={"description": "", "search": {}})
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(self.without_metadata().model_dump(mode="json")).encode()).hexdigest()[:20]
+        """A short hash of the options that affect a fit."""
+        options = self.without_metadata().model_dump(mode="json")
+        return hashlib.sha256(json.dumps(options).encode()).hexdigest()[:20]
 
 
 def parse_config(spec: Any) -> ModelConfig:

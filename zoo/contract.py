@@ -35,10 +35,11 @@ class Context(Protocol):
 
     @property
     def metric(self) -> Metric:
-        """What choices are made by."""
+        """The metric by which epochs, weights and fallbacks are chosen."""
 
     @property
-    def repeats(self) -> bool: ...
+    def repeats(self) -> bool:
+        """Whether an item of a query's history may be recommended to it."""
 
     @property
     def validation(self) -> HeldOut | None:
@@ -49,7 +50,7 @@ class Context(Protocol):
         """The time that this fit may take."""
 
     def ranker_fold(self, events: Events) -> Fold:
-        """The events split once more, in the manner of the run's split, with many queries to learn from."""
+        """An inner split of the events, made like the run's own, with many queries to train a ranker on."""
 
     def fit(
         self,
@@ -83,7 +84,8 @@ class Context(Protocol):
     def report(self, step: int, values: Mapping[str, float]) -> None:
         """One point of this fit's curves. The key `score` is the metric on `validation`, which a sweep prunes by."""
 
-    def progress(self, done: int, total: int) -> None: ...
+    def progress(self, done: int, total: int) -> None:
+        """Updates this fit's progress display."""
 
     def say(self, message: str) -> None:
         """Tells the user something that they should know."""
@@ -190,14 +192,14 @@ class Model(ABC, Generic[Config]):
 
     @abstractmethod
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
-        """Ends in `catalogue.best`, which filters and breaks ties."""
+        """Each query's best k items. It should end in `catalogue.best`, which filters and breaks ties."""
 
     @abstractmethod
     def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
         """A score for each candidate of each query's row. Those of the padding are ignored."""
 
     def _chunks(self, queries: Queries, width: int) -> Iterator[tuple[np.ndarray, Queries]]:
-        """The queries that have a known item, some at a time, with their rows."""
+        """Splits the queries that have a known item into chunks, and yields each with its row numbers."""
         if self.reads_unseen:
             known = queries.history.where(queries.history.items != NO_ITEM)
         else:
@@ -207,7 +209,8 @@ class Model(ABC, Generic[Config]):
         size = max(1, CELLS_PER_CHUNK // max(width, 256))
         for start in range(0, len(answerable), size):
             rows = answerable[start : start + size]
-            yield rows, queries if len(rows) == len(queries) else queries.take(rows)
+            chunk = queries if len(rows) == len(queries) else queries.take(rows)
+            yield rows, chunk
 
 
 def build(config: ModelConfig) -> Model:
@@ -216,5 +219,5 @@ def build(config: ModelConfig) -> Model:
 
 
 def class_at(place: str | type) -> Any:
-    """A config names a class, or its place as `module:Class`."""
+    """The class itself, imported if it is given as `module:Class`."""
     return pkgutil.resolve_name(place) if isinstance(place, str) else place

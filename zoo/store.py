@@ -23,16 +23,17 @@ class Store:
 
     def __init__(self, folder: Path, earlier: Path | None = None) -> None:
         """`earlier` holds the stages of a run that this one replaces."""
-        self.folder, self.earlier = folder, earlier
+        self.folder = folder
+        self.earlier = earlier
         self._in_memory: WeakValueDictionary[str, Model] = WeakValueDictionary()
 
     def __contains__(self, key: str) -> bool:
         return (self.folder / key).is_dir()
 
     def fetch(self, key: str) -> bool:
-        """Whether a stage and its parts are finished and sound. What the earlier run has is copied from there.
+        """Whether a stage and its parts are finished and undamaged. What the earlier run has is copied from there.
 
-        Only a wrong checksum deletes a stage. That one cannot be loaded, as on a full GPU, says nothing of its files.
+        Only a wrong checksum deletes a stage. A failure to load, as on a full GPU, does not mean that it is damaged.
         """
         if key not in self and self.earlier and (self.earlier / key).is_dir():
             with self._drafting(key) as folder:
@@ -73,6 +74,7 @@ class Store:
                 raise
 
     def save(self, model: Model) -> None:
+        """Writes a model and its parts, unless they are stored already."""
         self._in_memory[model.key] = model
         if model.key in self:
             return
@@ -91,7 +93,9 @@ class Store:
             model.save(folder)
 
     def load(self, key: str) -> Model:
-        if (model := self._in_memory.get(key)) is not None:
+        """The model with this key, from memory if it is still there, or else from its verified files."""
+        model = self._in_memory.get(key)
+        if model is not None:
             return model
         if not key.isalnum():
             raise ValueError(f"{key!r} is not the name of a stage")
@@ -110,9 +114,11 @@ class Store:
     def keep_only(self, keys: set[str]) -> None:
         """Deletes every stage but these and their parts."""
         kept: set[str] = set()
-        while keys := keys - kept:
-            kept |= keys
-            keys = {part for key in keys for part in _parts_of(self.folder / key)}
+        pending = keys
+        while pending:
+            kept |= pending
+            parts = {part for key in pending for part in _parts_of(self.folder / key)}
+            pending = parts - kept
         for folder in self.folder.iterdir():
             if folder.name not in kept:
                 shutil.rmtree(folder)
@@ -123,6 +129,6 @@ def _parts_of(stage: Path) -> list[str]:
 
 
 def _record(stage: Path) -> dict[str, Any]:
-    """Empty for a stage that is not a model."""
+    """The contents of a stage's model.json. Empty for a stage that is not a model."""
     path = stage / "model.json"
     return json.loads(path.read_bytes()) if path.exists() else {}

@@ -14,6 +14,7 @@ from datamodules.vocabulary import NO_ITEM
 NO_KEY = np.iinfo(np.int64).max
 LOWEST_SCORE = np.finfo(np.float32).min
 BLOCK = 64
+"""How many scores are compared with the threshold at a time."""
 
 
 class Ranking(NamedTuple):
@@ -31,9 +32,9 @@ class Ranking(NamedTuple):
 
     @classmethod
     def join(cls, rankings: list[Self]) -> Self:
-        return cls(
-            np.concatenate([part.items for part in rankings]), np.concatenate([part.scores for part in rankings])
-        )
+        items = np.concatenate([part.items for part in rankings])
+        scores = np.concatenate([part.scores for part in rankings])
+        return cls(items, scores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,12 +54,14 @@ class Catalogue:
         return cls(events.counts, (events.counts > 0) | events.has_item_table, repeats)
 
     def only(self, allowed: np.ndarray | None) -> "Catalogue":
+        """This catalogue, offering only the items in the mask `allowed`. None changes nothing."""
         return self if allowed is None else Catalogue(self.counts, self.offered & allowed, self.repeats)
 
     def known_in(self, history: Events) -> Events:
-        """The histories without the items that the model can say nothing of."""
+        """The histories without the items that are unknown to the model."""
         items = history.items
-        return history.where((items != NO_ITEM) & (self.offered[items] | (self.counts[items] > 0)))
+        is_known = self.offered[items] | (self.counts[items] > 0)
+        return history.where((items != NO_ITEM) & is_known)
 
     @cached_property
     def by_popularity(self) -> np.ndarray:
@@ -74,7 +77,7 @@ class Catalogue:
         return places
 
     def barred(self, history: Events) -> tuple[np.ndarray, np.ndarray]:
-        """Offsets and items that each query must not get."""
+        """The items that each query must not get, as offsets and a flat array."""
         if self.repeats:
             return np.zeros_like(history.offsets), history.items[:0]
         return history.offsets, history.items
@@ -86,33 +89,44 @@ class Catalogue:
         """
         items = np.atleast_2d(np.ascontiguousarray(items, np.int32))
         scores = np.ascontiguousarray(scores, np.float32)
-        shared, ranking = (items, scores, self.precedence, *self.barred(history)), Ranking.empty(len(scores), k)
+        precedence = self.precedence
+        offsets, barred = self.barred(history)
+        ranking = Ranking.empty(len(scores), k)
 
         def choose(start: int, stop: int) -> None:
-            keys = _select(start, *shared, np.full((stop - start, k), NO_KEY))
+            keys = np.full((stop - start, k), NO_KEY)
+            _select(start, items, scores, precedence, offsets, barred, keys)
             keys.sort()  # NumPy's is vectorised
             _unpack(keys, self.by_popularity, ranking.items[start:stop], ranking.scores[start:stop])
 
-        in_threads(choose, len(scores), grain=max(1, 2**18 // max(scores.shape[1], 1)))
+        rows_per_task = max(1, 2**18 // max(scores.shape[1], 1))
+        in_threads(choose, len(scores), grain=rows_per_task)
         return ranking
 
     def fill(self, history: Events, ranking: Ranking, floor: float, order: np.ndarray | None = None) -> None:
         """Completes short rows with popular items (or those of `order`), at the score `floor` or the row's lowest."""
         if (ranking.items[:, -1] == NO_ITEM).any():
             order = self.by_popularity if order is None else order
-            _fill(order, len(self.counts), *self.barred(history), *ranking, np.float32(floor))
+            offsets, barred = self.barred(history)
+            _fill(order, len(self.counts), offsets, barred, ranking.items, ranking.scores, np.float32(floor))
 
 
 @kernel
 def _key_of(score: np.float32, place: int) -> np.int64:
     """One integer that is lower for a better score, and among equals for an earlier place."""
-    bits = np.int64(np.float32(np.float32(0) - score).view(np.int32))  # which also makes -0 and 0 alike
-    return (bits ^ (bits >> 31 & 0x7FFFFFFF)) << 32 | place
+    negated = np.float32(np.float32(0) - score)  # which also makes -0 and 0 alike
+    bits = np.int64(negated.view(np.int32))
+    # Flipping all but the sign bit of a negative float makes the integers order as the floats do.
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return (ordered << 32) | place
 
 
 @kernel
 def _score_of(key: int) -> np.float32:
-    return np.float32(0) - np.int32(key >> 32 ^ (key >> 63 & 0x7FFFFFFF)).view(np.float32)
+    """The score that `_key_of` packed into this key."""
+    ordered = key >> 32
+    bits = np.int32(ordered ^ ((key >> 63) & 0x7FFFFFFF))
+    return np.float32(0) - bits.view(np.float32)
 
 
 @kernel
@@ -121,7 +135,8 @@ def _keep_lowest(keys: np.ndarray, k: int) -> int:
     bound = bound_of_lowest(keys, k)
     size = 0
     for place in range(len(keys)):
-        keys[np.uint64(size)] = key = keys[place]
+        key = keys[place]
+        keys[np.uint64(size)] = key
         size += key <= bound
     return bound
 
@@ -135,47 +150,58 @@ def _select(
     offsets: np.ndarray,
     barred: np.ndarray,
     best: np.ndarray,
-) -> np.ndarray:
-    """Fills `best` with the keys of the queries from `first`. Contenders gather, and are thinned when room runs out."""
-    k, is_barred = best.shape[1], np.zeros(len(precedence) + 1, np.bool_)
-    keys, columns = np.empty(2 * k + BLOCK, np.int64), np.empty(BLOCK, np.uint32)
+) -> None:
+    """Fills `best` with the keys of the best items of the queries from `first`, in no order.
+
+    Keys gather in a buffer. When it is full the best k stay, and the k-th sets the threshold for later scores.
+    """
+    k = best.shape[1]
+    is_barred = np.zeros(len(precedence) + 1, np.bool_)
+    keys = np.empty(2 * k + BLOCK, np.int64)
+    columns = np.empty(BLOCK, np.uint32)
     for query in range(first, first + len(best)):
-        own = barred[offsets[query] : offsets[query + 1]]
-        for item in own:
+        barred_items = barred[offsets[query] : offsets[query + 1]]
+        for item in barred_items:
             is_barred[item] = True
-        row, names, size, least = scores[query], items[query % len(items)], 0, LOWEST_SCORE
+        row = scores[query]
+        row_items = items[query % len(items)]  # a single row of items serves all queries
+        size = 0
+        threshold = LOWEST_SCORE
         for block in range(0, len(row), BLOCK):
-            piece, found = row[block : block + BLOCK], 0
+            piece = row[block : block + BLOCK]
+            found = 0
             for column in range(len(piece)):  # vectorises, and most blocks of a long row end here
-                found += piece[column] >= least
+                found += piece[column] >= threshold
             if not found:
                 continue
             found = 0
             for column in range(len(piece)):  # without a branch, which could not be predicted
                 columns[np.uint64(found)] = block + column
-                found += piece[column] >= least
+                found += piece[column] >= threshold
             for column in columns[:found]:
-                item = names[column]
+                item = row_items[column]
                 if item >= 0 and precedence[item] != NO_ITEM and not is_barred[item]:
                     keys[np.uint64(size)] = _key_of(row[column], precedence[item])
                     size += 1
             if size > 2 * k:
-                size, least = k, _score_of(_keep_lowest(keys[:size], k))
+                threshold = _score_of(_keep_lowest(keys[:size], k))
+                size = k
         if size > k:
             _keep_lowest(keys[:size], k)
         for place in range(min(size, k)):
             best[query - first, place] = keys[place]
-        for item in own:
+        for item in barred_items:
             is_barred[item] = False
-    return best
 
 
 @kernel
 def _unpack(keys: np.ndarray, by_popularity: np.ndarray, items: np.ndarray, scores: np.ndarray) -> None:
+    """Turns sorted keys back into items and scores."""
     for query in range(len(keys)):
         for place, key in enumerate(keys[query]):
             if key != NO_KEY:
-                items[query, place], scores[query, place] = by_popularity[key & 0xFFFFFFFF], _score_of(key)
+                items[query, place] = by_popularity[key & 0xFFFFFFFF]  # the low half is the item's precedence
+                scores[query, place] = _score_of(key)
 
 
 @kernel
@@ -188,20 +214,25 @@ def _fill(
     scores: np.ndarray,
     floor: float,
 ) -> None:
-    k, closed_to = items.shape[1], np.full(n_items + 1, -1, np.int32)  # the spare last place takes unknown items
+    """Appends to each short row the first items of `popular` that it neither holds nor is barred from."""
+    k = items.shape[1]
+    # The last query that ruled each item out. The spare last place takes unknown items.
+    taken_by = np.full(n_items + 1, -1, np.int32)
     for query in range(len(items)):
         if items[query, k - 1] != NO_ITEM:
             continue
         for item in barred[offsets[query] : offsets[query + 1]]:
-            closed_to[item] = query
-        size, lowest = 0, floor
+            taken_by[item] = query
+        size = 0
+        lowest = floor
         while items[query, size] != NO_ITEM:
-            closed_to[items[query, size]] = query
+            taken_by[items[query, size]] = query
             lowest = min(lowest, scores[query, size])
             size += 1
         for item in popular:
             if size == k:
                 break
-            if closed_to[item] != query:
-                items[query, size], scores[query, size] = item, lowest
+            if taken_by[item] != query:
+                items[query, size] = item
+                scores[query, size] = lowest
                 size += 1

@@ -9,10 +9,14 @@ from zoo.vectors.config import GraphEmbeddingConfig
 from zoo.vectors.model import VectorModel
 
 MEDIAN_GAPS = 100
+"""The default time scale, in median gaps between a sequence's events."""
 
 
 def directions(vectors: np.ndarray) -> np.ndarray:
-    """Unit vectors from their mean. Negative sampling gives all of them a common part, which blurs cosines."""
+    """The vectors, centred and scaled to unit length.
+
+    Negative sampling gives all of them a common component, which would blur their cosines.
+    """
     return unit_rows(vectors - vectors.mean(axis=0))
 
 
@@ -33,7 +37,8 @@ class GraphEmbedding(VectorModel[GraphEmbeddingConfig]):
         from zoo.vectors.skip_gram import SkipGram
 
         config = self.config
-        graph = item_graph(events, config.weighted, events.time_scale(config.time_scale, MEDIAN_GAPS))
+        time_scale = events.time_scale(config.time_scale, MEDIAN_GAPS)
+        graph = item_graph(events, config.weighted, time_scale)
         self.state.edges = graph.num_edges
         self.item_vectors = np.zeros((events.n_items, config.width), np.float32)
         if not graph.num_edges:

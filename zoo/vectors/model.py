@@ -33,32 +33,43 @@ class VectorModel(Model[Config]):
     item_vectors: np.ndarray
 
     @cached_property
-    def _described(self) -> np.ndarray:
+    def _has_vector(self) -> np.ndarray:
         return np.count_nonzero(self.item_vectors, axis=1) > 0
 
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
-        profiles, items = self._profiles(queries.history), np.arange(len(self.item_vectors), dtype=np.int32)
-        size, rankings = max(1, CELLS_PER_PRODUCT // len(items)), []
+        profiles = self._profiles(queries.history)
+        items = np.arange(len(self.item_vectors), dtype=np.int32)
+        size = max(1, CELLS_PER_PRODUCT // len(items))
+        rankings = []
         for start in range(0, len(queries), size):  # in turn, as the product and the choice have threads of their own
             rows = slice(start, start + size)
-            scores = self._scaled(profiles[rows] @ self.item_vectors.T, profiles[rows], self._described)
+            scores = self._scaled(profiles[rows] @ self.item_vectors.T, profiles[rows], self._has_vector)
             rankings.append(catalogue.best(queries.history.take(rows), items, scores, k))
         return Ranking.join(rankings)
 
     def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
-        profiles, cosines = self._profiles(queries.history), np.empty(candidates.shape, np.float32)
-        in_threads(lambda a, b: _cosines(self.item_vectors, profiles[a:b], candidates[a:b], cosines[a:b]), len(queries))
-        return self._scaled(cosines, profiles, self._described[candidates])
+        profiles = self._profiles(queries.history)
+        cosines = np.empty(candidates.shape, np.float32)
+
+        def fill(start: int, stop: int) -> None:
+            rows = slice(start, stop)
+            _cosines(self.item_vectors, profiles[rows], candidates[rows], cosines[rows])
+
+        in_threads(fill, len(queries))
+        return self._scaled(cosines, profiles, self._has_vector[candidates])
 
     def _profiles(self, history: Events) -> np.ndarray:
+        """A unit vector for each history: the sum of its newest items' vectors, weighted by recency."""
         history = history.newest(self.config.history)
         weights = (self.config.decay**history.ages).astype(np.float32)
-        return unit_rows(np.add.reduceat(weights[:, None] * self.item_vectors[history.items], history.first_rows))
+        sums = np.add.reduceat(weights[:, None] * self.item_vectors[history.items], history.first_rows)
+        return unit_rows(sums)
 
     @staticmethod
-    def _scaled(cosines: np.ndarray, profiles: np.ndarray, described: np.ndarray) -> np.ndarray:
+    def _scaled(cosines: np.ndarray, profiles: np.ndarray, has_vector: np.ndarray) -> np.ndarray:
+        """Turns cosines into scores in place: (1 + cosine) / 2, or 0 where either side has no vector."""
         cosines += 1
-        cosines *= described * np.float32(0.5)
+        cosines *= has_vector * np.float32(0.5)
         cosines[~profiles.any(axis=1)] = 0
         return cosines
 

@@ -15,7 +15,7 @@ MAX_VISITS = 4.0
 
 
 class SkipGram(LightningModule):
-    """All the pairs of a walk, and the negatives that they share, are one small matrix product."""
+    """Skip-gram that scores all the pairs of a walk, and the negatives that they share, in one matrix product."""
 
     labels: Tensor
     pair_weights: Tensor
@@ -26,14 +26,11 @@ class SkipGram(LightningModule):
         super().__init__()
         self.config = config
         shape = (len(visits), config.width)
-        self.centres = nn.Parameter((torch.rand(shape, generator=torch.Generator().manual_seed(seed)) - 0.5) / shape[1])
+        generator = torch.Generator().manual_seed(seed)
+        self.centres = nn.Parameter((torch.rand(shape, generator=generator) - 0.5) / config.width)
         self.contexts = nn.Parameter(torch.zeros(shape))
 
-        places = torch.arange(config.walk_length)
-        distances = (places[:, None] - places).abs()
-        # The chance that a window of random size reaches so far.
-        positive = ((config.window + 1 - distances) / config.window).clamp(min=0) * (distances > 0)
-        negative = positive.sum(1, keepdim=True).expand(-1, NEGATIVES_PER_WALK) * config.negatives / NEGATIVES_PER_WALK
+        positive, negative = _pair_weights(config)
         labels = torch.cat([torch.ones_like(positive), torch.zeros_like(negative)], dim=1)
         damping = torch.from_numpy(MAX_VISITS / visits.clip(min=MAX_VISITS)).float()
         self.register_buffer("labels", labels, persistent=False)
@@ -51,7 +48,8 @@ class SkipGram(LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         # DDP averages gradients, where the sum is wanted, and needs them dense.
-        return self(*batch, sparse=self.trainer.world_size == 1) * self.trainer.world_size
+        n_devices = self.trainer.world_size
+        return self(*batch, sparse=n_devices == 1) * n_devices
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer = torch.optim.SGD(self.parameters(), self.config.learning_rate, foreach=False)
@@ -61,3 +59,16 @@ class SkipGram(LightningModule):
 
     def vectors(self) -> np.ndarray:
         return self.centres.detach().cpu().numpy()
+
+
+def _pair_weights(config: GraphEmbeddingConfig) -> tuple[Tensor, Tensor]:
+    """For each position of a walk, the weights of its pairs with the other positions, and with the negatives."""
+    positions = torch.arange(config.walk_length)
+    distances = (positions[:, None] - positions).abs()
+    # The probability that a window of random size reaches so far.
+    in_window = ((config.window + 1 - distances) / config.window).clamp(min=0)
+    positive = in_window * (distances > 0)
+    # Each positive pair calls for `config.negatives` negative ones, spread over those that the walk shares.
+    n_pairs = positive.sum(1, keepdim=True)
+    negative = n_pairs.expand(-1, NEGATIVES_PER_WALK) * config.negatives / NEGATIVES_PER_WALK
+    return positive, negative
