@@ -22,7 +22,7 @@ END_OF_TIME = np.iinfo(np.int64).max
 
 @dataclass(frozen=True)
 class Period:
-    """The times that features go by. A ranker saves them, so that it is served with the windows that it learned."""
+    """The log's time range and time scales. A ranker saves them, so that it serves with the windows it trained with."""
 
     start: int
     end: int
@@ -50,7 +50,9 @@ class Timeline(NamedTuple):
 
     @classmethod
     def of(cls, keys: np.ndarray, times: np.ndarray, n_keys: int) -> Self:
-        return cls(offsets_of(np.bincount(keys, minlength=n_keys)), times[np.lexsort((times, keys))])
+        starts = offsets_of(np.bincount(keys, minlength=n_keys))
+        by_key_then_time = np.lexsort((times, keys))
+        return cls(starts, times[by_key_then_time])
 
     def before(self, keys: np.ndarray, moments: np.ndarray) -> np.ndarray:
         """How often each key of a row occurs before the row's moment."""
@@ -62,16 +64,17 @@ class Timeline(NamedTuple):
         """The time from each row's moment to each key's occurrence at this place. NaN where there is none."""
         entries = self.starts[keys] + places
         gaps = (self.times.take(entries, mode="clip") - moments[:, None]).astype(np.float32)
-        return np.where((places >= 0) & (entries < self.starts[keys + 1]), gaps, np.float32(np.nan))
+        exists = (places >= 0) & (entries < self.starts[keys + 1])
+        return np.where(exists, gaps, np.float32(np.nan))
 
 
 class Archive:
     """The events that a pipeline's sources were fitted on. A feature reaches it as `batch.archive`."""
 
     def __init__(self, events: Events, period: Period, as_in_0_2: bool = False) -> None:
-        """Boosters need the features that they learned from, so those of release 0.2 get them `as_in_0_2`.
+        """`as_in_0_2` computes features as release 0.2 did, for the boosters that were trained by it.
 
-        Counts then cover the whole log, and a query's own sequence is known by its beginning alone.
+        Counts then cover the whole log, and a query's own sequence is recognised by its beginning alone.
         """
         self.as_in_0_2 = as_in_0_2
         self.events = events
@@ -96,10 +99,11 @@ class Archive:
         return self._are_dated(queries) and not (contest or self.as_in_0_2)
 
     def counted_until(self, queries: Queries, contest: bool) -> np.ndarray:
+        """For each query, the time before which events are counted."""
         return self.now(queries) if self.counts_as_of(queries, contest) else np.full(len(queries), END_OF_TIME)
 
     def counts_before(self, items: np.ndarray, moments: np.ndarray) -> np.ndarray:
-        """The events of each item of a row before the row's moment."""
+        """How many events each item of a row has before the row's moment."""
         if moments.min(initial=END_OF_TIME) > self._newest:
             return self.events.counts[items]
         return self.timeline.before(items, moments)
@@ -109,35 +113,45 @@ class Archive:
 
     @cached_property
     def occurrences(self) -> Occurrences:
-        """Oldest first."""
+        """The events by item, oldest first."""
         order = np.argsort(self.events.times, kind="stable") if self.events.timed else None
         return Occurrences.of(self.events, order)
 
     @cached_property
     def timeline(self) -> Timeline:
+        """The times of each item's events."""
         return Timeline(self.occurrences.starts, self.events.times[self.occurrences.rows])
 
     @cached_property
     def groups(self) -> QueryGroups:
+        """The groups into which the log's layout puts queries, if any."""
         return layout_of(self.events).query_groups(self.events)
 
     def later(self, history: Events) -> Events:
-        """What each history's sequence goes on with in here, farthest first."""
-        events, found = self.events, positions_in(self.events.keys, history.keys)
-        whole = events.take(found, np.where((found != ABSENT) & history.timed, events.lengths[found], 0))
-        after = whole.where(whole.times > history.times[history.last_rows][whole.owners])
+        """The archive's events that follow each history in its sequence, in reverse: the nearest comes last."""
+        events = self.events
+        sequences = positions_in(events.keys, history.keys)
+        is_found = (sequences != ABSENT) & history.timed
+        whole = events.take(sequences, np.where(is_found, events.lengths[sequences], 0))
+        last_times = history.times[history.last_rows]
+        after = whole.where(whole.times > last_times[whole.owners])
         return replace(after.reversed(), keys=history.keys)
 
     def shifted(self, history: Events) -> Events:
-        """Each history behind its later events, which are moved back by the span of the log."""
+        """Each history with its later events put before it, their times moved back by the span of the log."""
         later = self.later(history)
         lengths = later.lengths + history.lengths
         offsets = offsets_of(lengths)
-        items, times = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.int64)
-        moved = np.repeat(offsets[:-1] + later.lengths - 1, later.lengths) - later.positions
-        kept = spans(offsets[:-1] + later.lengths, history.lengths)
-        items[moved], times[moved] = later.items, later.times - self._extent
-        items[kept], times[kept] = history.items, history.times
+        items = np.empty(offsets[-1], np.int32)
+        times = np.empty(offsets[-1], np.int64)
+        history_starts = offsets[:-1] + later.lengths
+        # `later` is reversed, so it is laid out backwards from the row before each history.
+        later_rows = np.repeat(history_starts - 1, later.lengths) - later.positions
+        history_rows = spans(history_starts, history.lengths)
+        items[later_rows] = later.items
+        times[later_rows] = later.times - self._extent
+        items[history_rows] = history.items
+        times[history_rows] = history.times
         return replace(history, items=items, times=times, offsets=offsets, columns={})
 
 
@@ -148,6 +162,5 @@ def _count_before(timeline: Timeline, keys: np.ndarray, moments: np.ndarray, cou
             key = keys[row, column]
             if key >= 0:
                 start = timeline.starts[key]
-                counts[row, column] = (
-                    first_at_least(timeline.times, start, timeline.starts[key + 1], moments[row]) - start
-                )
+                stop = timeline.starts[key + 1]
+                counts[row, column] = first_at_least(timeline.times, start, stop, moments[row]) - start

@@ -1,4 +1,7 @@
-"""How a candidate stands to the history's items in other sequences. Counted for each query, so it can stop in time."""
+"""How often a candidate occurs near the history's items in other sequences.
+
+Pairs are counted anew for each query, so that only the events before its time count.
+"""
 
 from typing import NamedTuple
 
@@ -13,25 +16,29 @@ from ranking.retrievers.occurrences import Occurrences
 from ranking.retrievers.second_order import mark
 
 NEWEST = 20
-"""Of a history's events."""
+"""How many of a history's newest events count."""
 OCCURRENCES = 200
-"""Of an item's events, the latest so many stand for all."""
+"""How many of an item's latest events are read. They stand for all of its events."""
 WINDOW = 40
+"""The most steps between the two events of a pair."""
 DECAY = 0.8
 MIN_OVERLAP = 3
 """A sequence that ends with so many of the items that a history begins with is taken for the query's own."""
-PAIR_GAPS, QUERY_GAPS = 2, 100
+PAIR_GAPS = 2
+QUERY_GAPS = 100
 """Time scales, in median gaps: between the events of a pair, and from a pair to the query."""
 
 SUMS = ("pairs", "forward", "backward", "last_forward", "last_backward", "previous", "share", "affinity", "anchors")
 TIMED_SUMS = ("quick", "last_quick", "current")
-LEASTS = ("steps", "age", "remoteness", "gap")
-COLUMNS = (*SUMS, *TIMED_SUMS, *LEASTS)
+MINIMA = ("steps", "age", "remoteness", "gap")
+COLUMNS = (*SUMS, *TIMED_SUMS, *MINIMA)
 (PAIRS, FORWARD, BACKWARD, LAST_FORWARD, LAST_BACKWARD, PREVIOUS, SHARE, AFFINITY, ANCHORS) = range(9)
 (QUICK, LAST_QUICK, CURRENT, STEPS, AGE, REMOTENESS, GAP) = range(9, 16)
 
 
-class _Asked(NamedTuple):
+class _Queries(NamedTuple):
+    """A batch of queries, as the kernels read it."""
+
     offsets: np.ndarray
     items: np.ndarray
     counts: np.ndarray
@@ -43,8 +50,33 @@ class _Asked(NamedTuple):
     by_beginning_alone: bool
 
 
+class _Anchors(NamedTuple):
+    """One query's newest items, by age. Each is read at the entries `starts[age]:stops[age]` of the occurrences."""
+
+    counts: np.ndarray
+    """The item's events before the horizon, of which those entries are the latest."""
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+class _Scratch(NamedTuple):
+    """Arrays that the queries of a batch use in turn."""
+
+    decays: np.ndarray
+    """The powers of DECAY."""
+    columns: np.ndarray
+    """By item: its column among the query's candidates, or -1."""
+    affinities: np.ndarray
+    """By sequence: how much of the query's history it holds."""
+    excluded_for: np.ndarray
+    """By sequence: the last query whose own sequence it was taken for."""
+    last_ages: np.ndarray
+    """By candidate: the age of the last anchor that it was paired with, or -1."""
+
+
 @feature()
 def co_occurrence(batch: Batch) -> Arrays:
+    """The `pair_statistics` of each candidate, and two of them relative to the candidate's count."""
     columns: dict[str, np.ndarray] = {}
     counts = batch.archive.counts_before(batch.items, batch.horizon).clip(min=1).astype(np.float32)
     for side, events in batch.sides.items():
@@ -73,77 +105,142 @@ def pair_statistics(
     found[..., STEPS:] = np.inf
     sequences = positions_in(archive.events.keys, history.keys)
     by_beginning = contest or archive.as_in_0_2
-    asked = _Asked(history.offsets, history.items, counts.astype(np.int32), now, horizon, sequences, by_beginning)
-    _count(archive.occurrences, asked, archive.period.rate, candidates, found)
+    queries = _Queries(history.offsets, history.items, counts.astype(np.int32), now, horizon, sequences, by_beginning)
+    _count(archive.occurrences, queries, archive.period.rate, candidates, found)
+
     columns = dict(zip(COLUMNS, np.moveaxis(found, -1, 0), strict=True))
-    columns |= {name: np.where(np.isinf(columns[name]), np.float32(np.nan), columns[name]) for name in LEASTS}
-    return {
-        name: values for name, values in columns.items() if archive.events.timed or name not in (*TIMED_SUMS, "gap")
-    }
+    for name in MINIMA:  # a candidate without a pair has none
+        columns[name] = np.where(np.isinf(columns[name]), np.float32(np.nan), columns[name])
+    if not archive.events.timed:
+        for name in (*TIMED_SUMS, "gap"):
+            del columns[name]
+    return columns
 
 
 @kernel
-def _count(index: Occurrences, asked: _Asked, rate: float, candidates: np.ndarray, found: np.ndarray) -> None:
-    columns, affinities = np.full(len(index.starts) - 1, -1, np.int32), np.zeros(len(index.offsets), np.float32)
-    fading, anchored = DECAY ** np.arange(max(WINDOW, NEWEST)), np.empty(candidates.shape[1], np.int64)
-    own_to = np.full(len(index.offsets), -1, np.int32)
+def _count(index: Occurrences, queries: _Queries, rate: float, candidates: np.ndarray, found: np.ndarray) -> None:
+    """Fills `found`, which is by query, candidate and name in COLUMNS."""
+    scratch = _Scratch(
+        decays=DECAY ** np.arange(max(WINDOW, NEWEST)),
+        columns=np.full(len(index.starts) - 1, -1, np.int32),
+        affinities=np.zeros(len(index.offsets), np.float32),
+        excluded_for=np.full(len(index.offsets), -1, np.int32),
+        last_ages=np.empty(candidates.shape[1], np.int64),
+    )
     for query in range(len(candidates)):
-        own = slice(asked.offsets[query], asked.offsets[query + 1])
-        history, counts = asked.items[own], asked.counts[own][::-1][:NEWEST]
-        stops = index.starts[history[::-1][:NEWEST]] + counts
-        starts = stops - np.minimum(counts, OCCURRENCES)
-        mark(columns, candidates[query], True)
-        anchored[:] = -1
-        for age in range(len(counts)):
-            for entry in range(starts[age], stops[age]):
-                row, owner = index.rows[entry], index.owners[entry]
-                affinities[owner] += np.sqrt(fading[age]) / np.log(2 + counts[age])
-                end = _end_of(index, owner, asked.horizon[query])
-                overlap = len(history) - 1 - age + end - row  # if this event is the history's own
-                sequence = index.items[index.offsets[owner] : end]
-                is_own = owner == asked.sequences[query] or _overlaps(sequence, history, overlap)
-                if (is_own and not asked.by_beginning_alone) or _begins(history, sequence):
-                    own_to[owner] = query
-        for age in range(len(counts)):
-            for entry in range(starts[age], stops[age]):
-                row, owner = index.rows[entry], index.owners[entry]
-                if own_to[owner] == query:
+        anchors = _anchors_of(index, queries, query)
+        mark(scratch.columns, candidates[query], True)
+        scratch.last_ages[:] = -1
+
+        _add_affinities(index, anchors, scratch)
+        _exclude_own_sequence(index, queries, query, anchors, scratch)
+        _add_pairs(index, queries, query, anchors, scratch, rate, found[query])
+
+        for age in range(len(anchors.counts)):
+            owners = index.owners[anchors.starts[age] : anchors.stops[age]]
+            scratch.affinities[owners] = 0
+        mark(scratch.columns, candidates[query], False)
+
+
+@kernel
+def _anchors_of(index: Occurrences, queries: _Queries, query: int) -> _Anchors:
+    rows = slice(queries.offsets[query], queries.offsets[query + 1])
+    items = queries.items[rows][::-1][:NEWEST]
+    counts = queries.counts[rows][::-1][:NEWEST]
+    stops = index.starts[items] + counts
+    starts = stops - np.minimum(counts, OCCURRENCES)
+    return _Anchors(counts, starts, stops)
+
+
+@kernel
+def _add_affinities(index: Occurrences, anchors: _Anchors, scratch: _Scratch) -> None:
+    """Credits each sequence for the anchors that it holds. Recent and rare ones count more."""
+    for age in range(len(anchors.counts)):
+        credit = np.sqrt(scratch.decays[age]) / np.log(2 + anchors.counts[age])
+        for entry in range(anchors.starts[age], anchors.stops[age]):
+            scratch.affinities[index.owners[entry]] += credit
+
+
+@kernel
+def _exclude_own_sequence(
+    index: Occurrences, queries: _Queries, query: int, anchors: _Anchors, scratch: _Scratch
+) -> None:
+    """Marks the sequences that are the query's own, by their id or their items."""
+    history = queries.items[queries.offsets[query] : queries.offsets[query + 1]]
+    for age in range(len(anchors.counts)):
+        for entry in range(anchors.starts[age], anchors.stops[age]):
+            row = index.rows[entry]
+            owner = index.owners[entry]
+            end = _end_of(index, owner, queries.horizon[query])
+            sequence = index.items[index.offsets[owner] : end]
+            # If this event is the anchor itself, the two share the history before it and the sequence from it on.
+            overlap = (len(history) - 1 - age) + (end - row)
+            is_own = owner == queries.sequences[query] or _overlaps(sequence, history, overlap)
+            if (is_own and not queries.by_beginning_alone) or _begins(history, sequence):
+                scratch.excluded_for[owner] = query
+
+
+@kernel
+def _add_pairs(
+    index: Occurrences,
+    queries: _Queries,
+    query: int,
+    anchors: _Anchors,
+    scratch: _Scratch,
+    rate: float,
+    found: np.ndarray,
+) -> None:
+    """Adds each pair of an anchor's event and a candidate's event near it to that candidate's row of `found`."""
+    for age in range(len(anchors.counts)):
+        count = anchors.counts[age]
+        for entry in range(anchors.starts[age], anchors.stops[age]):
+            row = index.rows[entry]
+            owner = index.owners[entry]
+            if scratch.excluded_for[owner] == query:
+                continue
+            first = index.offsets[owner]
+            end = _end_of(index, owner, queries.horizon[query])
+            copies = count / (anchors.stops[age] - anchors.starts[age])  # the events that this one stands for
+            weight = copies * scratch.decays[age] / np.log1p(end - first)
+            affinity = scratch.affinities[owner]
+            for other in range(max(first, row - WINDOW), min(end, row + WINDOW + 1)):
+                column = scratch.columns[index.items[other]]
+                if column < 0 or other == row:
                     continue
-                first, end = index.offsets[owner], _end_of(index, owner, asked.horizon[query])
-                copies = counts[age] / (stops[age] - starts[age])
-                weight, affinity = copies * fading[age] / np.log1p(end - first), affinities[owner]
-                for other in range(max(first, row - WINDOW), min(end, row + WINDOW + 1)):
-                    column = columns[index.items[other]]
-                    if column < 0 or other == row:
-                        continue
-                    cell, steps = found[query, column], abs(other - row)
-                    gap = abs(index.times[other] - index.times[row]) * rate
-                    near, quick = weight * fading[steps - 1], weight / (1 + gap / PAIR_GAPS)
-                    cell[PAIRS] += copies
-                    cell[FORWARD if other > row else BACKWARD] += near
-                    cell[SHARE] += near / counts[age]
-                    cell[AFFINITY] += weight * affinity**2
-                    cell[QUICK] += quick
-                    cell[CURRENT] += weight / (1 + abs(index.times[other] - asked.now[query]) * rate / QUERY_GAPS)
-                    if age == 0:
-                        cell[LAST_FORWARD if other > row else LAST_BACKWARD] += near
-                        cell[LAST_QUICK] += quick
-                    elif age == 1:
-                        cell[PREVIOUS] += near
-                    cell[ANCHORS] += anchored[column] != age
-                    anchored[column] = age
-                    cell[STEPS], cell[AGE] = min(cell[STEPS], steps), min(cell[AGE], age)
-                    cell[REMOTENESS], cell[GAP] = min(cell[REMOTENESS], 1 / affinity), min(cell[GAP], gap)
-        for age in range(len(counts)):
-            affinities[index.owners[starts[age] : stops[age]]] = 0
-        mark(columns, candidates[query], False)
+                steps = abs(other - row)
+                gap = abs(index.times[other] - index.times[row]) * rate
+                gap_to_query = abs(index.times[other] - queries.now[query]) * rate
+                near = weight * scratch.decays[steps - 1]
+                quick = weight / (1 + gap / PAIR_GAPS)
+
+                cell = found[column]
+                cell[PAIRS] += copies
+                cell[FORWARD if other > row else BACKWARD] += near
+                cell[SHARE] += near / count
+                cell[AFFINITY] += weight * affinity**2
+                cell[QUICK] += quick
+                cell[CURRENT] += weight / (1 + gap_to_query / QUERY_GAPS)
+                if age == 0:
+                    cell[LAST_FORWARD if other > row else LAST_BACKWARD] += near
+                    cell[LAST_QUICK] += quick
+                elif age == 1:
+                    cell[PREVIOUS] += near
+                cell[ANCHORS] += scratch.last_ages[column] != age
+                scratch.last_ages[column] = age
+                cell[STEPS] = min(cell[STEPS], steps)
+                cell[AGE] = min(cell[AGE], age)
+                cell[REMOTENESS] = min(cell[REMOTENESS], 1 / affinity)
+                cell[GAP] = min(cell[GAP], gap)
 
 
 @kernel
 def _end_of(index: Occurrences, owner: int, horizon: int) -> int:
     """The row at which a sequence's events before the horizon end."""
-    first, end = index.offsets[owner], index.offsets[owner + 1]
-    return end if index.times[end - 1] < horizon else first + np.searchsorted(index.times[first:end], horizon)
+    first = index.offsets[owner]
+    end = index.offsets[owner + 1]
+    if index.times[end - 1] < horizon:
+        return end
+    return first + np.searchsorted(index.times[first:end], horizon)
 
 
 @kernel
@@ -154,4 +251,5 @@ def _overlaps(sequence: np.ndarray, history: np.ndarray, overlap: int) -> bool:
 
 @kernel
 def _begins(items: np.ndarray, beginning: np.ndarray) -> bool:
+    """Whether `items` starts with `beginning`."""
     return len(beginning) <= len(items) and beginning[0] == items[0] and (beginning == items[: len(beginning)]).all()

@@ -13,25 +13,32 @@ DECAY = 0.8
 
 @feature()
 def repeats(batch: Batch) -> Arrays:
-    """Whether, how often and how lately the history holds the candidate."""
+    """How often and how lately the history holds the candidate, and the share of the history that is repeats."""
     history = batch.history
     found = np.zeros((3, *batch.items.shape), np.float32)
     _find_repeats(history.offsets, history.items, batch.items, batch.archive.events.n_items, found)
-    distinct = np.bincount(np.unique(history.owners * history.n_items + history.items) // history.n_items)
-    columns = {"count": found[0], "recent": found[1], "age": np.where(found[0] > 0, found[2], np.float32(np.nan))}
-    return columns | {"habit": 1 - distinct / history.lengths}
+    count, recent, age = found
+    distinct_pairs = np.unique(history.owners * history.n_items + history.items)  # of a sequence and an item
+    n_distinct = np.bincount(distinct_pairs // history.n_items)
+    return {
+        "count": count,
+        "recent": recent,
+        "age": np.where(count > 0, age, np.float32(np.nan)),
+        "habit": 1 - n_distinct / history.lengths,
+    }
 
 
 @feature()
 def taste(batch: Batch) -> Arrays:
-    """The candidate's count against those of the history's items."""
+    """How the candidate's popularity compares with that of the history's items."""
     history = batch.history
-    own, starts = np.log1p(batch.history_counts, dtype=np.float32), history.first_rows
+    log_counts = np.log1p(batch.history_counts, dtype=np.float32)
+    starts = history.first_rows
     summaries = {
-        "mean": np.add.reduceat(own, starts) / history.lengths.astype(np.float32),
-        "max": np.maximum.reduceat(own, starts),
-        "min": np.minimum.reduceat(own, starts),
-        "last": own[history.last_rows],
+        "mean": np.add.reduceat(log_counts, starts) / history.lengths.astype(np.float32),
+        "max": np.maximum.reduceat(log_counts, starts),
+        "min": np.minimum.reduceat(log_counts, starts),
+        "last": log_counts[history.last_rows],
     }
     candidate = np.log1p(batch.counts, dtype=np.float32)
     columns = {f"over_{name}": candidate - values[:, None] for name, values in summaries.items()}
@@ -41,21 +48,26 @@ def taste(batch: Batch) -> Arrays:
 @feature(times=True)
 def timing(batch: Batch) -> Arrays:
     """The time since the candidate's first and latest event, and the pauses in the history."""
-    timeline, history = batch.archive.timeline, batch.history
+    timeline = batch.archive.timeline
+    history = batch.history
     seen = batch.archive.counts_before(batch.items, batch.now)
+    # The places of each candidate's latest and first event before the query. Both are -1 if it has none.
+    latest = seen - 1
+    first = np.minimum(latest, 0)
     columns = {
-        "item_idle": -timeline.nth(batch.items, seen - 1, batch.now),
-        "item_age": -timeline.nth(batch.items, np.minimum(seen - 1, 0), batch.now),
+        "item_idle": -timeline.nth(batch.items, latest, batch.now),
+        "item_age": -timeline.nth(batch.items, first, batch.now),
     }
     if batch.timed:
-        previous = history.times[np.maximum(history.offsets[1:] - 2, history.first_rows)]
+        second_last_rows = np.maximum(history.last_rows - 1, history.first_rows)
+        previous = history.times[second_last_rows]
         # No later than now, or every item would seem older as the run ages.
         last_times = batch.last_times if batch.archive.as_in_0_2 else np.minimum(batch.last_times, batch.now)
         columns |= {
             "pause": (batch.queries.coming.get(TIME, batch.now) - batch.last_times).clip(min=0),
             "previous_pause": np.where(history.lengths > 1, batch.last_times - previous, np.nan),
             "span": batch.last_times - history.times[history.first_rows],
-            "debut": np.abs(timeline.nth(batch.items, np.minimum(seen - 1, 0), last_times)),
+            "debut": np.abs(timeline.nth(batch.items, first, last_times)),
         }
     return columns
 
@@ -64,11 +76,13 @@ def timing(batch: Batch) -> Arrays:
 def _find_repeats(
     offsets: np.ndarray, history: np.ndarray, candidates: np.ndarray, n_items: int, found: np.ndarray
 ) -> None:
+    """Fills `found` with each candidate's count in the history, that count weighted by recency, and its least age."""
     columns = np.full(n_items, -1, np.int32)
     for query in range(len(candidates)):
         mark(columns, candidates[query], True)
         for row in range(offsets[query], offsets[query + 1]):
-            column, age = columns[history[row]], offsets[query + 1] - 1 - row
+            column = columns[history[row]]
+            age = offsets[query + 1] - 1 - row
             if column >= 0:
                 found[0, query, column] += 1
                 found[1, query, column] += DECAY**age

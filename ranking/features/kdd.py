@@ -11,6 +11,7 @@ from datamodules.layout import NO_GROUP
 from ranking.features.archive import END_OF_TIME, Archive, Timeline
 from ranking.features.registry import Batch, feature
 
+TIME_BUCKETS = 10
 PROFILE = ("rank", "own_rank", "peak", "lowest", "over_min", "over_mean", "phases", "next", "degree", "to_come", "kept")
 
 
@@ -24,23 +25,25 @@ class Phases(NamedTuple):
     starts: np.ndarray
     stops: np.ndarray
 
-
-TIME_BUCKETS = 10
+    def keys(self, items: np.ndarray, phases: np.ndarray) -> np.ndarray:
+        """The timeline's key for each item of a row, in the row's phase."""
+        return items * np.int64(len(self.starts)) + phases[:, None]
 
 
 @feature(times=True)
 def phase_popularity(batch: Batch) -> Arrays:
     """Counts in the query's phase or time bucket, and in the one before, up to the horizon."""
     phases = batch.archive.derive(_phases)
-    own_phases = _phase_of_queries(batch)
-    keys = batch.items * np.int64(len(phases.starts)) + own_phases[:, None]
-    own = phases.timeline.before(keys, batch.horizon)
-    previous = np.where(own_phases[:, None] > 0, phases.timeline.before(keys - 1, batch.horizon), np.nan)
-    start, stop = phases.starts[own_phases], phases.stops[own_phases]
+    query_phases = _phase_of_queries(batch)
+    keys = phases.keys(batch.items, query_phases)
+    count = phases.timeline.before(keys, batch.horizon)
+    previous = np.where(query_phases[:, None] > 0, phases.timeline.before(keys - 1, batch.horizon), np.nan)
+    start = phases.starts[query_phases]
+    stop = phases.stops[query_phases]
     return {
-        "count": own,
+        "count": count,
         "previous": previous,
-        "rise": own - previous,
+        "rise": count - previous,
         "elapsed": (batch.now - start) / (stop - start + 1),
     }
 
@@ -49,11 +52,12 @@ def phase_popularity(batch: Batch) -> Arrays:
 def phase_profile(batch: Batch) -> Arrays:
     """The candidate's count in the query's whole phase, against other items and against its other phases."""
     phases = batch.archive.derive(_phases)
-    own_phases = _phase_of_queries(batch)
-    profiles = batch.archive.derive(_profiles)[batch.items, own_phases[:, None]]
+    query_phases = _phase_of_queries(batch)
+    profiles = batch.archive.derive(_profiles)[batch.items, query_phases[:, None]]
     columns = dict(zip(PROFILE, np.moveaxis(profiles, -1, 0), strict=True))
-    keys = batch.items.clip(min=0) * np.int64(len(phases.starts)) + own_phases[:, None]
-    columns["last_event"] = phases.timeline.nth(keys, phases.counts.ravel()[keys] - 1, batch.now)
+    keys = phases.keys(batch.items.clip(min=0), query_phases)
+    last_places = phases.counts.ravel()[keys] - 1
+    columns["last_event"] = phases.timeline.nth(keys, last_places, batch.now)
 
     # Phases overlap. Those that span the query's time are the ones that its target was taken out of.
     spanning = (phases.starts <= batch.now[:, None]) & (batch.now[:, None] <= phases.stops)
@@ -65,6 +69,7 @@ def phase_profile(batch: Batch) -> Arrays:
 
 
 def _phases(archive: Archive) -> Phases:
+    """The contest's phases where the log has them, or else TIME_BUCKETS equal stretches of its time."""
     events = archive.events
     start = archive.period.start
     end = archive.period.end
@@ -72,7 +77,8 @@ def _phases(archive: Archive) -> Phases:
     if PHASES in events.columns:
         copies = phase_copies(events)
     else:
-        buckets = (credible_times - start) // ((end - start) // TIME_BUCKETS + 1)
+        bucket_length = (end - start) // TIME_BUCKETS + 1
+        buckets = (credible_times - start) // bucket_length
         copies = [np.flatnonzero(buckets == bucket) for bucket in range(TIME_BUCKETS)]
     counts = phase_counts(events, copies)
     keys = np.concatenate([events.items[rows] * np.int64(len(copies)) + phase for phase, rows in enumerate(copies)])
@@ -85,9 +91,9 @@ def _phases(archive: Archive) -> Phases:
 def _phase_of_queries(batch: Batch) -> np.ndarray:
     """Each query's phase in the contest, or else the last phase or time bucket to begin before it."""
     starts = batch.archive.derive(_phases).starts
-    begun = np.where(starts < batch.now[:, None], np.arange(len(starts)), 0).max(axis=1)
+    last_begun = np.where(starts < batch.now[:, None], np.arange(len(starts)), 0).max(axis=1)
     named = batch.archive.groups.of(batch.queries)
-    return np.where(named == NO_GROUP, begun, named)
+    return np.where(named == NO_GROUP, last_begun, named)
 
 
 def _counts_where_present(archive: Archive) -> np.ndarray:
@@ -97,21 +103,25 @@ def _counts_where_present(archive: Archive) -> np.ndarray:
 
 
 def _profiles(archive: Archive) -> np.ndarray:
-    """By item, phase and name in PROFILE."""
-    phases, present = archive.derive(_phases), archive.derive(_counts_where_present).T
-    counts, items = phases.counts, np.arange(len(phases.counts))[None]
-    degrees, least = counts.cumsum(axis=1), np.fmin.reduce(present, axis=1, keepdims=True)
+    """The values of `phase_profile` that do not depend on the query, by item, phase and name in PROFILE."""
+    phases = archive.derive(_phases)
+    present = archive.derive(_counts_where_present).T
+    counts = phases.counts
+    items = np.arange(len(phases.counts))[None]
+    degrees = counts.cumsum(axis=1)
+    lowest_count = np.fmin.reduce(present, axis=1, keepdims=True)
     total = degrees[:, -1:]
-    during = [
-        archive.timeline.before(items, stop[None] + 1) - archive.timeline.before(items, start[None])
-        for start, stop in zip(phases.starts, phases.stops, strict=True)
-    ]
+    # Each item's events, of any phase, within each phase's stretch of time.
+    during = []
+    for start, stop in zip(phases.starts, phases.stops, strict=True):
+        up_to_stop = archive.timeline.before(items, stop[None] + 1)
+        during.append(up_to_stop - archive.timeline.before(items, start[None]))
     columns = {
         "rank": rankdata(counts, "dense", axis=0),
         "own_rank": sum(present > present[:, [phase]] for phase in range(counts.shape[1])),
         "peak": counts == counts.max(axis=1, keepdims=True),
-        "lowest": present == least,
-        "over_min": present - least,
+        "lowest": present == lowest_count,
+        "over_min": present - lowest_count,
         "over_mean": counts - (counts**2).sum(axis=1, keepdims=True) / total.clip(min=1),
         "phases": (counts > 0).sum(axis=1, keepdims=True),
         "next": np.pad(counts[:, 1:].astype(np.float32), ((0, 0), (0, 1)), constant_values=np.nan),

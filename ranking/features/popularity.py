@@ -13,7 +13,7 @@ WINDOWS = (1024, 256, 64, 16, 4)
 
 @feature()
 def popularity(batch: Batch) -> Arrays:
-    """Counts, and where in their sequences an item's events stand, which hints at its age even without times."""
+    """The candidate's count, and where in their sequences its events stand, which hints at its age without times."""
     if not batch.archive.counts_as_of(batch.queries, batch.contest):
         return {name: values[batch.items] for name, values in batch.archive.derive(_item_statistics).items()}
     # The statistics that need a sequence's whole length are left out: it lies partly after the query.
@@ -29,15 +29,17 @@ def popularity(batch: Batch) -> Arrays:
 @feature(times=True)
 def recent_popularity(batch: Batch) -> Arrays:
     """Counts in windows that end at the query; and at its last event, if the query's own time is not known."""
-    archive, columns = batch.archive, {}
+    archive = batch.archive
+    columns = {}
     ends = {"": batch.now}
     if batch.timed and TIME not in batch.queries.coming:
         ends["then_"] = np.minimum(batch.last_times, batch.now)
     for name, end in ends.items():
-        total = columns[f"{name}total"] = archive.counts_before(batch.items, end)
-        for part in WINDOWS:
-            earlier = archive.timeline.before(batch.items, end - archive.period.span // part)
-            columns[f"{name}last_{part}th"] = total - earlier
+        total = archive.counts_before(batch.items, end)
+        columns[f"{name}total"] = total
+        for divisor in WINDOWS:
+            earlier = archive.timeline.before(batch.items, end - archive.period.span // divisor)
+            columns[f"{name}last_{divisor}th"] = total - earlier
         columns[f"{name}trend"] = columns[f"{name}last_16th"] / (total + np.float32(1))
     return columns
 
@@ -45,13 +47,17 @@ def recent_popularity(batch: Batch) -> Arrays:
 @feature(times=True, contest=True)
 def later_popularity(batch: Batch) -> Arrays:
     """The candidate's events in windows that begin at the query, and how soon it and the sequence go on."""
-    archive, timeline = batch.archive, batch.archive.timeline
+    archive = batch.archive
+    timeline = batch.archive.timeline
     seen = timeline.before(batch.items, batch.now)
     columns = {"item_wait": timeline.nth(batch.items, seen, batch.now)}
-    for part in WINDOWS:
-        columns[f"next_{part}th"] = timeline.before(batch.items, batch.now + archive.period.span // part) - seen
-    if (later := batch.sides.get("later_")) is not None:
-        waits = np.append(later.times, 0)[later.last_rows] - batch.now
+    for divisor in WINDOWS:
+        window_end = batch.now + archive.period.span // divisor
+        columns[f"next_{divisor}th"] = timeline.before(batch.items, window_end) - seen
+    later = batch.sides.get("later_")
+    if later is not None:
+        next_times = np.append(later.times, 0)[later.last_rows]  # the 0 is there in case no sequence goes on
+        waits = next_times - batch.now
         columns |= {"wait": np.where(later.lengths > 0, waits, np.nan), "length": later.lengths}
     return columns
 
@@ -66,15 +72,19 @@ def _followed(archive: Archive) -> Timeline:
 def _first_in_sequence(archive: Archive) -> Timeline:
     """By item, the times at which it entered a sequence."""
     events = archive.events
-    rows = np.unique(events.owners * events.n_items + events.items, return_index=True)[1]
+    pairs = events.owners * events.n_items + events.items  # of a sequence and an item
+    _, rows = np.unique(pairs, return_index=True)
     return Timeline.of(events.items[rows], events.times[rows], events.n_items)
 
 
 def _item_statistics(archive: Archive) -> Arrays:
+    """The columns of `popularity` by item, over the whole archive."""
     events = archive.events
-    counts, following = events.counts.clip(min=1), events.ages
+    counts = events.counts.clip(min=1)
+    following = events.ages
     lengths = np.repeat(events.lengths, events.lengths)
     per_event = {"ending": following == 0, "lateness": 1 - following / lengths, "company": np.log(lengths)}
     columns = {name: np.bincount(events.items, values, events.n_items) / counts for name, values in per_event.items()}
-    columns |= {"count": events.counts, "loyalty": events.counts / archive.occurrences.sequence_counts().clip(min=1)}
+    columns["count"] = events.counts
+    columns["loyalty"] = events.counts / archive.occurrences.sequence_counts().clip(min=1)
     return {name: values.astype(np.float32) for name, values in columns.items()}

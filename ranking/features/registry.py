@@ -19,7 +19,7 @@ from zoo.contract import Model
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Some queries with their candidates. No history is empty."""
+    """What a feature function is given: some queries with their candidates. No history is empty."""
 
     queries: Queries
     candidates: Candidates
@@ -43,16 +43,20 @@ class Batch:
 
     @cached_property
     def sides(self) -> dict[str, Events]:
-        """The events on either side of the query, nearest last, by a prefix for the names of columns."""
-        later = {"later_": self.archive.later(self.history)} if self.contest and self.timed else {}
-        return {"": self.history} | later
+        """The history and, in a contest, the events after the query, nearest last, by their columns' prefix."""
+        sides = {"": self.history}
+        if self.contest and self.timed:
+            sides["later_"] = self.archive.later(self.history)
+        return sides
 
     @cached_property
     def last_times(self) -> np.ndarray:
+        """The time of each history's newest event."""
         return self.history.times[self.history.last_rows]
 
     @cached_property
     def now(self) -> np.ndarray:
+        """The time of each query's coming event, or just after the log's end where that is unknown or later."""
         return self.archive.now(self.queries)
 
     @cached_property
@@ -62,16 +66,17 @@ class Batch:
 
     @cached_property
     def counted_until(self) -> np.ndarray:
+        """For each query, the time before which `counts` and `history_counts` count events."""
         return self.archive.counted_until(self.queries, self.contest)
 
     @cached_property
     def counts(self) -> np.ndarray:
-        """Each candidate's events before its query."""
+        """How many events each candidate has before its query."""
         return self.archive.counts_before(self.items, self.counted_until)
 
     @cached_property
     def history_counts(self) -> np.ndarray:
-        """The same for the item of each event in the histories."""
+        """For each event of the histories, how many events its item has before the query."""
         moments = self.counted_until[self.history.owners]
         return self.archive.counts_before(self.history.items[:, None], moments)[:, 0]
 
@@ -80,6 +85,8 @@ Function = Callable[[Batch], Arrays]
 
 
 class RegisteredFeature(NamedTuple):
+    """A feature function, with the flags that `feature` was given."""
+
     function: Function
     times: bool
     contest: bool
@@ -118,17 +125,18 @@ def find(names: Iterable[str], contest: bool) -> dict[str, RegisteredFeature]:
 def compute(features: Mapping[str, RegisteredFeature], batch: Batch) -> dict[str, np.ndarray]:
     """The columns, named `feature.column`, each of a shape that broadcasts to the candidates'."""
     columns = {}
-    for name, (function, times, _) in features.items():
-        if batch.archive.events.timed or not times:
-            for column, values in function(batch).items():
-                if values.shape not in (batch.items.shape, batch.items.shape[:1]):
-                    raise UsageError(f"The feature {name}.{column} must have a value per candidate or per query.")
-                columns[f"{name}.{column}"] = values.reshape(len(values), -1)
+    for name, registered in features.items():
+        if registered.times and not batch.archive.events.timed:
+            continue
+        for column, values in registered.function(batch).items():
+            if values.shape not in (batch.items.shape, batch.items.shape[:1]):
+                raise UsageError(f"The feature {name}.{column} must have a value per candidate or per query.")
+            columns[f"{name}.{column}"] = values.reshape(len(values), -1)
     return columns
 
 
 def as_matrix(columns: Arrays, names: list[str], shape: tuple[int, ...]) -> np.ndarray:
-    """float32, by name, query and candidate. A column that is absent is NaN."""
+    """The named columns as one float32 array, by name, query and candidate. A column that is absent is NaN."""
     matrix = np.empty((len(names), *shape), np.float32)
     for place, name in enumerate(names):
         matrix[place] = columns.get(name, np.nan)

@@ -27,8 +27,10 @@ class Shares(NamedTuple):
         return cls(values, pairs, Timeline.of(places, events.times, len(pairs)))
 
     def compare(self, batch: Batch, values: np.ndarray) -> np.ndarray:
+        """The share of each candidate's events that have its query's value."""
         codes = positions_in(self.values, values)[:, None]
-        places = positions_in(self.pairs, codes * np.int64(batch.archive.events.n_items) + batch.items)
+        pairs = codes * np.int64(batch.archive.events.n_items) + batch.items
+        places = positions_in(self.pairs, pairs)
         return self.timeline.before(places, batch.counted_until) / batch.counts.clip(min=1)
 
 
@@ -42,13 +44,16 @@ class Means(NamedTuple):
     def of(cls, archive: Archive, name: str) -> Self:
         values = archive.events.columns[name][archive.occurrences.rows]
         given = np.isfinite(values)
-        return cls(np.append(0, np.cumsum(np.where(given, values, 0), dtype=np.float64)), offsets_of(given))
+        running_sums = np.cumsum(np.where(given, values, 0), dtype=np.float64)
+        return cls(np.append(0, running_sums), offsets_of(given))
 
     def compare(self, batch: Batch, values: np.ndarray) -> np.ndarray:
+        """Each candidate's mean, minus its query's value."""
         starts = batch.archive.occurrences.starts[:-1][batch.items]
         stops = starts + batch.counts
         sizes = self.sizes[stops] - self.sizes[starts]
-        return (self.sums[stops] - self.sums[starts]) / np.where(sizes, sizes, np.nan) - values[:, None]
+        means = (self.sums[stops] - self.sums[starts]) / np.where(sizes, sizes, np.nan)
+        return means - values[:, None]
 
 
 PROFILES: dict[str, type[Shares | Means]] = {"categorical": Shares, "numeric": Means}
@@ -56,7 +61,9 @@ PROFILES: dict[str, type[Shares | Means]] = {"categorical": Shares, "numeric": M
 
 @feature()
 def side_columns(batch: Batch) -> Arrays:
-    history, columns = batch.history, {}
+    """How well each candidate fits the side columns of the history's last event, and those of the coming one."""
+    history = batch.history
+    columns = {}
     for name, profile in batch.archive.derive(_profiles).items():
         if name in history.columns:
             columns[f"{name}_last"] = profile.compare(batch, history.columns[name][history.last_rows])

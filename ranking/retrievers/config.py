@@ -10,6 +10,8 @@ from zoo.vectors.config import VectorConfig
 
 
 class PopularityConfig(ModelConfig):
+    """The commonest items, whatever the history."""
+
     model = "ranking.retrievers.popularity:Popularity"
     kind: str = "popularity"
     half_life: float | None = Field(None, gt=0)
@@ -17,6 +19,8 @@ class PopularityConfig(ModelConfig):
 
 
 class TransitionsConfig(ModelConfig):
+    """The items that most often follow a history's newest items."""
+
     model = "ranking.retrievers.transitions:Transitions"
     kind: str = "transitions"
     window: int = Field(20, ge=1, le=1000)

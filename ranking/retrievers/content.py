@@ -11,9 +11,10 @@ from zoo.vectors.model import VectorModel
 
 
 class ContentNeighbours(VectorModel[ContentConfig]):
-    """Every kind of content that an item has weighs the same."""
+    """Recommends by the cosine of the items' content vectors. Every kind of content weighs the same."""
 
     def _fit(self, events: Events, context: Context) -> None:
         if not events.content:
             raise UsageError("A model of the kind `content` needs the items' content. Pass --items PATH.")
-        self.item_vectors = unit_rows(np.hstack([events.content[name] for name in sorted(events.content)]))
+        kinds = [events.content[name] for name in sorted(events.content)]
+        self.item_vectors = unit_rows(np.hstack(kinds))

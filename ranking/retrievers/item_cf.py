@@ -16,10 +16,11 @@ from zoo.budget import Shares
 from zoo.contract import Context, State
 
 MEDIAN_GAPS = 10
+"""The default time scale, in median gaps between a sequence's events."""
 
 
 class ItemCFState(State):
-    """What the time limit cost."""
+    """What was left out because of the time limit."""
 
     skipped: list[str] = Field(default_factory=list)
     """The embeddings that had no time to train."""
@@ -39,7 +40,7 @@ class ItemCF(NeighbourModel[ItemCFConfig]):
         spaces = [(events.content[name], power) for name, power in config.content.items() if name in events.content]
         spaces += self._embedding_spaces(events, context)
         scale = events.time_scale(config.time_scale, MEDIAN_GAPS)
-        self._adopt(similar_items(events, config, scale, spaces))
+        self._set_table(similar_items(events, config, scale, spaces))
         self.time_scale = np.array([scale])
         self.first_times = np.full(events.n_items, events.times.max(initial=0))
         np.minimum.at(self.first_times, events.items, events.times)
@@ -73,13 +74,15 @@ class ItemCF(NeighbourModel[ItemCFConfig]):
         weighs_time = min(self.config.recency.time_floor, self.config.novelty_floor) < 1
         return {TIME} if weighs_time and np.isfinite(self.time_scale[0]) else set()
 
-    def _weighted(self, history: Events) -> tuple[Events, np.ndarray]:
-        history, fading = history.newest(self.config.history), self.config.recency
+    def _weighted_history(self, history: Events) -> tuple[Events, np.ndarray]:
+        history = history.newest(self.config.history)
+        fading = self.config.recency
         gaps = np.repeat(history.times[history.last_rows], history.lengths) - history.times
         by_step = np.maximum(fading.step_floor, fading.decay**history.ages)
-        return history, by_step * self._closeness(history, gaps, fading.time_floor) ** 2
+        by_time = self._closeness(history, gaps, fading.time_floor)
+        return history, by_step * by_time**2
 
-    def _favour(self, history: Events, items: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    def _adjust_scores(self, history: Events, items: np.ndarray, sums: np.ndarray) -> np.ndarray:
         """Lifts the items that are rare, or that first appeared about the time of the history's last event."""
         if self.config.rarity_floor < 1:
             sums *= self._rarity[items]
@@ -90,8 +93,11 @@ class ItemCF(NeighbourModel[ItemCFConfig]):
 
     @cached_property
     def _rarity(self) -> np.ndarray:
-        return (np.maximum(1, 1 / (1 + self.catalogue.counts) / self.config.rarity_floor) ** 2).astype(np.float32)
+        """Each item's factor for being rare, which is 1 for a common item."""
+        relative_to_floor = 1 / (1 + self.catalogue.counts) / self.config.rarity_floor
+        return (np.maximum(1, relative_to_floor) ** 2).astype(np.float32)
 
     def _closeness(self, history: Events, gaps: np.ndarray, floor: float) -> np.ndarray:
+        """1 / (1 + gap / time_scale), but at least `floor`. It is 1 for a history without times."""
         rate = np.float32(1 / self.time_scale[0] if history.timed else 0)
         return np.maximum(floor, 1 / (1 + np.abs(gaps, dtype=np.float32) * rate))

@@ -14,6 +14,8 @@ from zoo.vectors.model import dot
 
 
 class _PairWeights(NamedTuple):
+    """The factors of the formula in `similar_items`, computed once."""
+
     by_step: np.ndarray
     """For the steps from -window to window."""
     time_rate: np.float32
@@ -42,21 +44,9 @@ def similar_items(
     """
     index = Occurrences.of(events)
     window = min(config.window, int(events.lengths.max(initial=1)))
-    fading = np.maximum(config.pairs.step_floor, config.pairs.decay ** np.arange(window))
-    rarity = events.counts.clip(min=1) ** -config.popularity_power
-    weights = _PairWeights(
-        np.concatenate([config.backward * fading[::-1], [0], fading]).astype(np.float32),
-        np.float32(1 / time_scale),
-        np.float32(config.pairs.time_floor),
-        (1 / np.log1p(events.lengths.clip(min=1))).astype(np.float32),
-        (rarity / np.log1p(index.sequence_counts().clip(min=1))).astype(np.float32),
-        rarity.astype(np.float32),
-    )
-    joined = _Spaces(
-        np.hstack([np.empty((events.n_items, 0), np.float32), *(vectors for vectors, _ in spaces)]),
-        np.cumsum([0, *(vectors.shape[1] for vectors, _ in spaces)]),
-        np.array([power for _, power in spaces], np.int64),
-    )
+    weights = _pair_weights(events, index, config, window, time_scale)
+    joined = _join_spaces(spaces, events.n_items)
+    # An item has no more neighbours than its events have other events within their windows.
     partners = np.repeat((events.lengths - 1).clip(max=2 * window), events.lengths)
     room = np.bincount(events.items, partners, events.n_items).clip(max=min(config.neighbours, events.n_items))
     table = Neighbours.with_room(room.astype(np.int64))
@@ -64,34 +54,72 @@ def similar_items(
     return table
 
 
+def _pair_weights(
+    events: Events, index: Occurrences, config: ItemCFConfig, window: int, time_scale: float
+) -> _PairWeights:
+    forward = np.maximum(config.pairs.step_floor, config.pairs.decay ** np.arange(window))
+    backward = config.backward * forward[::-1]
+    rarity = events.counts.clip(min=1) ** -config.popularity_power
+    return _PairWeights(
+        by_step=np.concatenate([backward, [0], forward]).astype(np.float32),
+        time_rate=np.float32(1 / time_scale),
+        time_floor=np.float32(config.pairs.time_floor),
+        by_sequence=(1 / np.log1p(events.lengths.clip(min=1))).astype(np.float32),
+        by_item=(rarity / np.log1p(index.sequence_counts().clip(min=1))).astype(np.float32),
+        by_neighbour=rarity.astype(np.float32),
+    )
+
+
+def _join_spaces(spaces: Sequence[tuple[np.ndarray, int]], n_items: int) -> _Spaces:
+    matrices = [vectors for vectors, _ in spaces]
+    widths = [vectors.shape[1] for vectors in matrices]
+    return _Spaces(
+        vectors=np.hstack([np.empty((n_items, 0), np.float32), *matrices]),
+        bounds=np.cumsum([0, *widths]),
+        powers=np.array([power for _, power in spaces], np.int64),
+    )
+
+
 @kernel
 def _fill(index: Occurrences, weights: _PairWeights, spaces: _Spaces, start: int, stop: int, table: Neighbours) -> None:
-    n_items, window = len(table.sizes), len(weights.by_step) // 2
-    totals, touched = np.zeros(n_items, np.float32), np.empty(n_items + 1, np.int32)
-    pairs, scores = np.empty(2 * window + 1, np.float32), np.empty(n_items, np.float32)
+    """Computes the table's rows for the items from `start` to `stop`."""
+    n_items = len(table.sizes)
+    window = len(weights.by_step) // 2
+    totals = np.zeros(n_items, np.float32)
+    touched = np.empty(n_items + 1, np.int32)
+    pairs = np.empty(2 * window + 1, np.float32)
+    scores = np.empty(n_items, np.float32)
     for item in range(start, stop):
-        size, totals[item] = 0, 1  # as if already reached, which keeps an item out of its own list
+        size = 0
+        totals[item] = 1  # as if already reached, which keeps an item out of its own list
         for place in range(index.starts[item], index.starts[item + 1]):
-            row, owner = index.rows[place], index.owners[place]
-            low, high = max(row - window, index.offsets[owner]), min(row + window + 1, index.offsets[owner + 1])
-            time, times, steps = index.times[row], index.times[low:high], weights.by_step[low - row + window :]
+            row = index.rows[place]
+            owner = index.owners[place]
+            low = max(row - window, index.offsets[owner])
+            high = min(row + window + 1, index.offsets[owner + 1])
+            time = index.times[row]
+            times = index.times[low:high]
+            by_step = weights.by_step[low - row + window :]  # from the step that leads to `low`
             for other in range(len(times)):
-                closeness = np.reciprocal(np.float32(1) + np.float32(abs(times[other] - time)) * weights.time_rate)
-                pairs[other] = steps[other] * max(closeness, weights.time_floor)
+                gap = np.float32(abs(times[other] - time))
+                closeness = np.reciprocal(np.float32(1) + gap * weights.time_rate)
+                pairs[other] = by_step[other] * max(closeness, weights.time_floor)
             size = add_row(index.items[low:high], pairs, weights.by_sequence[owner], totals, touched, size)
         totals[item] = 0
         for place in range(size):
-            found = np.uint32(touched[place])
-            scores[place], totals[found] = totals[found] * weights.by_item[item] * weights.by_neighbour[found], 0
+            neighbour = np.uint32(touched[place])
+            scores[place] = totals[neighbour] * weights.by_item[item] * weights.by_neighbour[neighbour]
+            totals[neighbour] = 0
         if len(spaces.powers):
-            _multiply(spaces, item, touched[:size], scores)
+            _multiply_by_cosines(spaces, item, touched[:size], scores)
         keep_strongest(touched[:size], scores[:size], table, item)
 
 
 @kernel
-def _multiply(spaces: _Spaces, item: int, others: np.ndarray, scores: np.ndarray) -> None:
+def _multiply_by_cosines(spaces: _Spaces, item: int, others: np.ndarray, scores: np.ndarray) -> None:
     for space in range(len(spaces.powers)):
-        low, high = spaces.bounds[space], spaces.bounds[space + 1]
+        low = spaces.bounds[space]
+        high = spaces.bounds[space + 1]
         own = spaces.vectors[item, low:high]
         for place in range(len(others)):
             cosine = dot(own, spaces.vectors[others[place], low:high])

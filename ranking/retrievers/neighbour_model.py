@@ -21,6 +21,11 @@ CELLS_PER_PIECE = 2**20
 
 
 class NeighbourModel(Model[Config]):
+    """Base of the models that score an item by summing its weight as a neighbour of each history item.
+
+    A subclass builds the table in `_fit`, hands it to `_set_table`, and supplies `_weighted_history`.
+    """
+
     learned: ClassVar[tuple[str, ...]] = Neighbours._fields
 
     @cached_property
@@ -28,32 +33,37 @@ class NeighbourModel(Model[Config]):
         return Neighbours(*(getattr(self, name) for name in Neighbours._fields))
 
     def load(self, folder: Path) -> None:
-        """The table is large, and a query reads little of it."""
+        """Maps the table into memory rather than reading it: it is large, and a query needs little of it."""
         arrays = map_arrays(folder / "learned.safetensors")
         vars(self).update({name: arrays[name] for name in self.learned})
 
-    def _adopt(self, table: Neighbours) -> None:
+    def _set_table(self, table: Neighbours) -> None:
+        """Keeps the table, and each of its arrays as an attribute for `save`."""
         vars(self).update(table._asdict(), neighbours=table)
 
     @abstractmethod
-    def _weighted(self, history: Events) -> tuple[Events, np.ndarray]:
+    def _weighted_history(self, history: Events) -> tuple[Events, np.ndarray]:
         """The events of a history that count, and the weight of each."""
 
-    def _favour(self, history: Events, items: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        """The scores that these items get for their sums."""
+    def _adjust_scores(self, history: Events, items: np.ndarray, sums: np.ndarray) -> np.ndarray:
+        """Turns the items' sums into their final scores. By default they are the same."""
         return sums
 
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
-        recent, weights = self._weighted(queries.history)
+        recent, weights = self._weighted_history(queries.history)
 
         def rank(start: int, stop: int) -> Ranking:
-            whole, history = (events.take(slice(start, stop)) for events in (queries.history, recent))
-            items, sums = self.neighbours.reach(history, weights[recent.offsets[start] : recent.offsets[stop]])
-            return catalogue.best(whole, items, self._favour(history, items, sums), k)
+            rows = slice(start, stop)
+            history = recent.take(rows)
+            event_weights = weights[recent.offsets[start] : recent.offsets[stop]]
+            items, sums = self.neighbours.reach(history, event_weights)
+            scores = self._adjust_scores(history, items, sums)
+            return catalogue.best(queries.history.take(rows), items, scores, k)
 
         size = max(8, CELLS_PER_PIECE // self.neighbours.widest_reach(recent))
         return Ranking.join(in_threads(rank, len(queries), grain=size, most=size))
 
     def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
-        history, weights = self._weighted(queries.history)
-        return self._favour(history, candidates, self.neighbours.sums(history, weights, candidates))
+        history, weights = self._weighted_history(queries.history)
+        sums = self.neighbours.sums(history, weights, candidates)
+        return self._adjust_scores(history, candidates, sums)

@@ -11,7 +11,10 @@ from datamodules.utils.threads import in_threads, kernel
 
 
 class Neighbours(NamedTuple):
-    """Item `i` owns the `sizes[i]` entries from `starts[i]`, in no order. Weights are positive."""
+    """Each item's neighbours and their positive weights.
+
+    Item `i` owns the `sizes[i]` entries from `starts[i]`, in no order.
+    """
 
     starts: np.ndarray
     sizes: np.ndarray
@@ -22,32 +25,41 @@ class Neighbours(NamedTuple):
     def with_room(cls, room: np.ndarray) -> "Neighbours":
         """An empty table that can take so many neighbours of each item."""
         starts = offsets_of(room)
-        return cls(starts, np.zeros(len(room), np.int32), np.zeros(starts[-1], np.int32), np.zeros(starts[-1], "f4"))
+        sizes = np.zeros(len(room), np.int32)
+        items = np.zeros(starts[-1], np.int32)
+        weights = np.zeros(starts[-1], np.float32)
+        return cls(starts, sizes, items, weights)
 
     def strongest(self, limit: int) -> "Neighbours":
+        """A table with only the `limit` strongest neighbours of each item."""
         table = Neighbours.with_room(self.sizes.clip(max=limit))
         in_threads(lambda start, stop: _prune(self, start, stop, table), len(self.sizes), 1024)
         return table
 
     def widest_reach(self, history: Events) -> int:
         """Columns enough for the neighbours of any of these histories, and one to spare."""
-        most = np.diff(offsets_of(self.sizes[history.items])[history.offsets]).max(initial=0)
+        running_sizes = offsets_of(self.sizes[history.items])
+        most = np.diff(running_sizes[history.offsets]).max(initial=0)
         return min(int(most), len(self.sizes)) + 1
 
     def reach(self, history: Events, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Every neighbour of each history, with its weighted sum. Rows are padded with the item -1."""
         shape = (history.n_sequences, self.widest_reach(history))
-        items, sums = np.empty(shape, np.int32), np.empty(shape, np.float32)
+        items = np.empty(shape, np.int32)
+        sums = np.empty(shape, np.float32)
         _reach(self, history.offsets, history.items, weights.astype(np.float32), items, sums)
         return items, sums
 
     def sums(self, history: Events, weights: np.ndarray, candidates: np.ndarray) -> np.ndarray:
         """The weighted sum for each of a history's candidates."""
-        sums, weights = np.empty(candidates.shape, np.float32), weights.astype(np.float32)
-        in_threads(
-            lambda a, b: _sums(self, history.offsets[a : b + 1], history.items, weights, candidates[a:b], sums[a:b]),
-            len(candidates),
-        )
+        sums = np.empty(candidates.shape, np.float32)
+        weights = weights.astype(np.float32)
+
+        def fill(start: int, stop: int) -> None:
+            offsets = history.offsets[start : stop + 1]
+            _sums(self, offsets, history.items, weights, candidates[start:stop], sums[start:stop])
+
+        in_threads(fill, len(candidates))
         return sums
 
 
@@ -78,19 +90,25 @@ def keep_strongest(items: np.ndarray, weights: np.ndarray, table: Neighbours, ro
 
 @kernel
 def row_of(table: Neighbours, item: int) -> tuple[np.ndarray, np.ndarray]:
+    """An item's neighbours and their weights."""
     start = table.starts[item]
-    return table.items[start : start + table.sizes[item]], table.weights[start : start + table.sizes[item]]
+    stop = start + table.sizes[item]
+    return table.items[start:stop], table.weights[start:stop]
 
 
 @kernel
 def add_row(
     items: np.ndarray, weights: np.ndarray, factor: float, totals: np.ndarray, touched: np.ndarray, size: int
 ) -> int:
-    """Adds to a dense row of totals, and lists in `touched` the items that it reaches first. Returns their number."""
+    """Adds `factor * weights` to the items' `totals`.
+
+    An item whose total was 0 is appended to `touched`, which holds `size` items so far. Returns its new size.
+    """
     for place in range(len(items)):
         item = np.uint32(items[place])  # unsigned, to spare the check for an index from the end
         before = totals[item]
-        totals[item] = after = before + factor * weights[place]
+        after = before + factor * weights[place]
+        totals[item] = after
         touched[np.uint64(size)] = item
         size += (before == 0) & (after > 0)
     return size
@@ -106,6 +124,7 @@ def _prune(table: Neighbours, start: int, stop: int, pruned: Neighbours) -> None
 def _gather(
     table: Neighbours, history: np.ndarray, weights: np.ndarray, totals: np.ndarray, touched: np.ndarray
 ) -> int:
+    """Adds the weighted rows of a history's items to `totals`. Returns how many items are listed in `touched`."""
     size = 0
     for place in range(len(history)):
         size = add_row(*row_of(table, history[place]), weights[place], totals, touched, size)
@@ -123,12 +142,14 @@ def _reach(
 ) -> None:
     totals = np.zeros(len(table.sizes), np.float32)
     for query in range(len(items)):
-        own = slice(offsets[query], offsets[query + 1])
-        size = _gather(table, history[own], weights[own], totals, items[query])
-        items[query, size:], sums[query, size:] = -1, -np.inf
+        rows = slice(offsets[query], offsets[query + 1])
+        size = _gather(table, history[rows], weights[rows], totals, items[query])
+        items[query, size:] = -1
+        sums[query, size:] = -np.inf
         for place in range(size):
             item = np.uint32(items[query, place])
-            sums[query, place], totals[item] = totals[item], 0
+            sums[query, place] = totals[item]
+            totals[item] = 0
 
 
 @kernel
@@ -140,10 +161,11 @@ def _sums(
     candidates: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    totals, touched = np.zeros(len(table.sizes), np.float32), np.empty(len(table.sizes) + 1, np.int32)
+    totals = np.zeros(len(table.sizes), np.float32)
+    touched = np.empty(len(table.sizes) + 1, np.int32)
     for query in range(len(candidates)):
-        own = slice(offsets[query], offsets[query + 1])
-        size = _gather(table, history[own], weights[own], totals, touched)
+        rows = slice(offsets[query], offsets[query + 1])
+        size = _gather(table, history[rows], weights[rows], totals, touched)
         for column in range(candidates.shape[1]):
             sums[query, column] = totals[candidates[query, column]]
         for place in range(size):

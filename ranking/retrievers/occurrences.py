@@ -10,7 +10,10 @@ from datamodules.utils.threads import kernel
 
 
 class Occurrences(NamedTuple):
-    """Item `i` has its events at `rows[starts[i]:starts[i + 1]]` of the log, whose columns come along."""
+    """An index of a log's events by item, with the log's own arrays beside it.
+
+    Item `i` has its events at the log's rows `rows[starts[i]:starts[i + 1]]`.
+    """
 
     starts: np.ndarray
     rows: np.ndarray
@@ -34,16 +37,19 @@ class Occurrences(NamedTuple):
 
 @kernel
 def _group(items: np.ndarray, order: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    rows, free = np.empty_like(order), starts.copy()
+    """The rows in `order`, grouped by item: a stable counting sort."""
+    rows = np.empty_like(order)
+    next_free = starts.copy()
     for row in order:
-        rows[free[items[row]]] = row
-        free[items[row]] += 1
+        rows[next_free[items[row]]] = row
+        next_free[items[row]] += 1
     return rows
 
 
 @kernel
 def _count_sequences(offsets: np.ndarray, items: np.ndarray, n_items: int) -> np.ndarray:
-    counts, seen_in = np.zeros(n_items, np.int64), np.full(n_items, -1)
+    counts = np.zeros(n_items, np.int64)
+    seen_in = np.full(n_items, -1)
     for sequence in range(len(offsets) - 1):
         for item in items[offsets[sequence] : offsets[sequence + 1]]:
             counts[item] += seen_in[item] != sequence

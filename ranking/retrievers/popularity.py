@@ -11,6 +11,8 @@ from zoo.topk import Catalogue, Ranking
 
 
 class Popularity(Model[PopularityConfig]):
+    """Scores each item by its share of all events. With a `half_life`, recent events weigh more."""
+
     learned = ("shares",)
     probabilistic = True
 
@@ -19,13 +21,14 @@ class Popularity(Model[PopularityConfig]):
     def _fit(self, events: Events, context: Context) -> None:
         weights = None
         if self.config.half_life and events.timed:
-            later = len(events) - np.searchsorted(np.sort(events.times), events.times, side="right")
-            weights = 0.5 ** (later / len(events) / self.config.half_life)
+            n_later = len(events) - np.searchsorted(np.sort(events.times), events.times, side="right")
+            weights = 0.5 ** (n_later / len(events) / self.config.half_life)
         totals = np.bincount(events.items, weights, events.n_items)
         self.shares = (totals / totals.sum()).astype(np.float32)
 
     @cached_property
     def _order(self) -> np.ndarray:
+        """The items on offer, best first."""
         items = self.catalogue.by_popularity
         return items[np.argsort(-self.shares[items], kind="stable")]
 
@@ -33,7 +36,8 @@ class Popularity(Model[PopularityConfig]):
         offered = self._order if catalogue is self.catalogue else self._order[catalogue.offered[self._order]]
         ranking = Ranking.empty(len(queries), k)
         catalogue.fill(queries.history, ranking, -np.inf, offered)
-        return Ranking(ranking.items, np.append(self.shares, -np.inf)[ranking.items])
+        scores = np.append(self.shares, -np.inf)  # NO_ITEM reads the last place
+        return Ranking(ranking.items, scores[ranking.items])
 
     def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
         return self.shares[candidates]

@@ -13,7 +13,7 @@ LINKS_PER_ITEM = 40
 
 
 class Links(NamedTuple):
-    """Each item's strongest neighbours."""
+    """The graph of each item's strongest neighbours."""
 
     table: Neighbours
     mutual: np.ndarray
@@ -42,7 +42,7 @@ class Links(NamedTuple):
 
 @kernel
 def mark(columns: np.ndarray, candidates: np.ndarray, on: bool) -> None:
-    """Writes each candidate's column into a dense row over the items, or wipes it with -1 again."""
+    """Sets `columns[item]` to each candidate's column if `on`, or else back to -1."""
     for column in range(len(candidates)):
         if candidates[column] >= 0:
             columns[candidates[column]] = column if on else -1
@@ -67,7 +67,8 @@ def _measure(
     candidates: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    table, strengths = links.table, links.strengths
+    table = links.table
+    strengths = links.strengths
     columns = np.full(len(strengths), -1, np.int32)
     for query in range(len(candidates)):
         mark(columns, candidates[query], True)
@@ -76,15 +77,27 @@ def _measure(
             for entry in range(table.starts[item], table.starts[item] + table.sizes[item]):
                 if not links.mutual[entry]:
                     continue
-                between = table.items[entry]
-                first, own, middle = weights[place] * table.weights[entry], strengths[item], strengths[between]
-                ends, seconds = row_of(table, between)
-                damped = np.log1p(middle)
-                for end in range(len(ends)):
-                    if columns[ends[end]] >= 0 and ends[end] != item:
-                        path, far = first * seconds[end], strengths[ends[end]]
-                        for measure, divisor in enumerate(
-                            (1.0, middle, damped, min(own, far), max(own, far), own * far)
-                        ):
-                            sums[query, columns[ends[end]], measure] += path / divisor
+                middle = table.items[entry]
+                first_weight = weights[place] * table.weights[entry]
+                item_strength = strengths[item]
+                middle_strength = strengths[middle]
+                log_middle_strength = np.log1p(middle_strength)
+                ends, second_weights = row_of(table, middle)
+                for link in range(len(ends)):
+                    end = ends[link]
+                    column = columns[end]
+                    if column < 0 or end == item:
+                        continue
+                    path_weight = first_weight * second_weights[link]
+                    end_strength = strengths[end]
+                    divisors = (  # in the order of MEASURES
+                        1.0,
+                        middle_strength,
+                        log_middle_strength,
+                        min(item_strength, end_strength),
+                        max(item_strength, end_strength),
+                        item_strength * end_strength,
+                    )
+                    for measure, divisor in enumerate(divisors):
+                        sums[query, column, measure] += path_weight / divisor
         mark(columns, candidates[query], False)
