@@ -8,6 +8,8 @@ from zoo.config import ModelConfig, Part
 
 
 class BagConfig(ModelConfig):
+    """One model, fitted with several seeds and averaged."""
+
     model = "ranking.blends.models:Bag"
     kind: str = "bag"
     member: Part
@@ -22,6 +24,8 @@ class BagConfig(ModelConfig):
 
 
 class BlendConfig(ModelConfig):
+    """A weighted sum of different models' probabilities."""
+
     model = "ranking.blends.models:Blend"
     kind: str = "blend"
     members: dict[str, Part | None]
@@ -46,6 +50,7 @@ class BlendConfig(ModelConfig):
 
     @property
     def active(self) -> dict[str, ModelConfig]:
+        """The members that are not null."""
         return {name: member for name, member in self.members.items() if member}
 
     @property

@@ -30,7 +30,7 @@ class MixtureState(State):
 
 
 class Mixture(Model[Config]):
-    """A weighted sum over each part's top 200, or its top k if k is more."""
+    """Base of bags and blends: a weighted sum of the scores in each part's top 200, or its top k if k is more."""
 
     reads_unseen = True  # each part decides for itself
     state_type = MixtureState
@@ -41,7 +41,7 @@ class Mixture(Model[Config]):
         return all(part.probabilistic or name in self.state.calibrations for name, part in self.parts.items())
 
     def mix(self, counts: np.ndarray, weights: Mapping[str, float]) -> None:
-        """Completes the model once its parts are in place."""
+        """Sets the normalised weights and the joint catalogue. Call it once the parts are in place."""
         total = sum(weights[name] for name in self.parts)
         self.state.weights = {name: float(weights[name] / total) for name in self.parts}
         catalogues = [part.catalogue for part in self.parts.values()]
@@ -58,10 +58,10 @@ class Mixture(Model[Config]):
 
     def _sum(self, queries: Queries, depth: int, allowed: np.ndarray | None) -> Ranking:
         weights = {name: weight for name, weight in self.state.weights.items() if weight}
-        lists = [
-            calibrated(self.parts[name].top_k(queries, depth, allowed), self.state.calibrations.get(name))
-            for name in weights
-        ]
+        lists = []
+        for name in weights:
+            ranking = self.parts[name].top_k(queries, depth, allowed)
+            lists.append(calibrated(ranking, self.state.calibrations.get(name)))
         return weighted_sum(lists, list(weights.values()))
 
 
@@ -70,7 +70,8 @@ class Bag(Mixture[BagConfig]):
 
     def _fit(self, events: Events, context: Context) -> None:
         config = self.config
-        for index, budget in context.budget.in_turn(dict.fromkeys(range(config.size), 1)):
+        equal_costs = dict.fromkeys(range(config.size), 1)
+        for index, budget in context.budget.in_turn(equal_costs):
             name = f"seed-{index + 1}"
             seed = context.seed + config.first_seed + index
             with suppress(OutOfTime):
@@ -104,18 +105,22 @@ class Blend(Mixture[BlendConfig]):
         if not any(config.weights is None or config.weights[name] for name in self.parts):
             raise OutOfTime
 
-        weights = config.weights
-        calibrations = config.calibrations or {}
-        uncalibrated = [name for name, part in self.parts.items() if not part.probabilistic]
-        to_calibrate = uncalibrated if config.calibrations is None else []
-        if weights is None or to_calibrate:
-            assert context.validation is not None
-            held_out = sample(context.validation, MAX_VALIDATION_QUERIES, context.seed)
-            lists = {name: part.top_k(held_out.queries, DEPTH) for name, part in self.parts.items()}
-            rows = np.arange(len(held_out))
-            weights, calibrations = learn_mix(lists, held_out.targets, rows, to_calibrate, config)
+        weights, calibrations = self._weights_and_calibrations(context)
         self.state.calibrations = calibrations
         self.mix(events.counts, weights)
+
+    def _weights_and_calibrations(self, context: Context) -> tuple[Mapping[str, float], dict[str, Calibration]]:
+        """Those of the spec. What it leaves open is learned on validation queries."""
+        config = self.config
+        uncalibrated = [name for name, part in self.parts.items() if not part.probabilistic]
+        to_calibrate = uncalibrated if config.calibrations is None else []
+        if config.weights is not None and not to_calibrate:
+            return config.weights, config.calibrations or {}
+        assert context.validation is not None
+        held_out = sample(context.validation, MAX_VALIDATION_QUERIES, context.seed)
+        lists = {name: part.top_k(held_out.queries, DEPTH) for name, part in self.parts.items()}
+        rows = np.arange(len(held_out))
+        return learn_mix(lists, held_out.targets, rows, to_calibrate, config)
 
     def refit_config(self) -> BlendConfig:
         members = {name: part.refit_config() for name, part in self.parts.items()}
@@ -140,11 +145,11 @@ def blend_of(
 
 
 def mean_of(fold_models: Sequence[Model], folds: Sequence[Fold], counts: np.ndarray) -> Blend:
-    """The model that is saved under `--split folds`."""
+    """The mean of the folds' models, which is what `--split folds` saves."""
     parts = {f"fold-{index + 1}": model for index, model in enumerate(fold_models)}
     calibrations = {}
-    answering = {(model.config.kind, model.state.fallback) for model in fold_models}
-    if len(answering) > 1:  # unlike models answer, on unlike scales
+    answering_kinds = {(model.config.kind, model.state.fallback) for model in fold_models}
+    if len(answering_kinds) > 1:  # different kinds of model score on different scales
         for (name, model), fold in zip(parts.items(), folds, strict=True):
             held_out = sample(fold.held_out, MAX_VALIDATION_QUERIES)
             calibrations[name] = calibration_of(model.top_k(held_out.queries, DEPTH), held_out.targets)

@@ -13,60 +13,78 @@ from zoo.topk import Ranking
 Calibration = list[list[float]]
 """Rising scores, and the probability of each."""
 KNOTS = 64
+EM_STEPS = 300
 
 
 def weighted_sum(rankings: Sequence[Ranking], weights: Sequence[float] | np.ndarray) -> Ranking:
-    """Every listed item once, in no order. An item outside a list gets nothing from that list."""
+    """Each listed item once, with the weighted sum of its scores, in no order. A list that lacks it adds nothing."""
     items = np.hstack([ranking.items for ranking in rankings])
-    scores = np.hstack([_finite(part) * np.float32(weight) for part, weight in zip(rankings, weights, strict=True)])
-    size = int(items.max(initial=0)) + 1
-    in_threads(lambda start, stop: _merge(items[start:stop], scores[start:stop], size), len(items))
+    weighted = (_finite(ranking) * np.float32(weight) for ranking, weight in zip(rankings, weights, strict=True))
+    scores = np.hstack(list(weighted))
+    n_items = int(items.max(initial=0)) + 1
+    in_threads(lambda start, stop: _merge(items[start:stop], scores[start:stop], n_items), len(items))
     return Ranking(items, scores)
 
 
 def look_up(lists: Ranking, candidates: np.ndarray) -> np.ndarray:
     """Each candidate's score in its query's list, or 0."""
-    size = int(max(lists.items.max(initial=0), candidates.max(initial=0))) + 2
+    size = int(max(lists.items.max(initial=0), candidates.max(initial=0))) + 2  # every item, and a spare place
     return _look_up(lists.items, _finite(lists), np.ascontiguousarray(candidates, np.int32), size)
 
 
 def correlation(first: Ranking, second: Ranking) -> float:
-    """Pearson's, over the items that either model lists."""
-    pair = [
-        Ranking(part.items[:MAX_VALIDATION_QUERIES], part.scores[:MAX_VALIDATION_QUERIES]) for part in (first, second)
-    ]
+    """The Pearson correlation of two models' scores, over the items that either lists."""
+    pair = [_first_queries(first), _first_queries(second)]
     union = weighted_sum(pair, [1, 1]).items
     scores = np.stack([look_up(part, union)[union != NO_ITEM] for part in pair])
-    return float(np.corrcoef(scores)[0, 1]) if scores.std(axis=1).all() else 0.0
+    both_vary = scores.std(axis=1).all()
+    return float(np.corrcoef(scores)[0, 1]) if both_vary else 0.0
 
 
 def calibration_of(ranking: Ranking, targets: np.ndarray) -> Calibration:
-    """Isotonic regression of hits on scores. It is read between its knots, so that it keeps a list's order."""
+    """A map from scores to probabilities, by isotonic regression of hits on scores.
+
+    It is interpolated between its knots, so that it keeps a list's order.
+    """
     from scipy.optimize import isotonic_regression
 
-    items, scores = ranking.items[:MAX_VALIDATION_QUERIES], ranking.scores[:MAX_VALIDATION_QUERIES]
+    items, scores = _first_queries(ranking)
     listed = items != NO_ITEM
-    hits, scores = (
-        scores[listed & (items == targets[:MAX_VALIDATION_QUERIES, None])],
-        np.sort(scores[listed]).astype(float),
-    )
-    shares = 1 - np.geomspace(1, min(1, 20 / len(scores)), KNOTS)
-    edges = np.unique(scores[(shares * (len(scores) - 1)).astype(int)])
-    starts = np.searchsorted(scores, edges)
-    sizes = np.diff(starts, append=len(scores))
-    rates = np.bincount(np.searchsorted(edges, hits, side="right") - 1, minlength=len(edges)) / sizes
-    fit = isotonic_regression(rates, weights=sizes)
-    centres = np.add.reduceat(scores, starts[fit.blocks[:-1]]) / fit.weights
+    is_target = items == targets[:MAX_VALIDATION_QUERIES, None]
+    hit_scores = scores[listed & is_target]
+    scores = np.sort(scores[listed]).astype(float)
+
+    starts, sizes, hit_rates = _binned_hit_rates(scores, hit_scores)
+    fit = isotonic_regression(hit_rates, weights=sizes)
+    first_bins = fit.blocks[:-1]  # of each run of bins that the regression pooled
+    centres = np.add.reduceat(scores, starts[first_bins]) / fit.weights
+
+    # A further knot at each end keeps the order of the scores beyond the outermost centres.
     spread = scores[-1] - scores[0] or 1.0
     knots = [scores[0] - 1e-3 * spread, *centres, scores[-1] + spread]
-    probabilities = [0.0, *(fit.x[fit.blocks[:-1]] + 1e-7), min(1.0, 2 * fit.x[-1]) + 2e-7]
+    highest = min(1.0, 2 * fit.x[-1]) + 2e-7
+    probabilities = [0.0, *(fit.x[first_bins] + 1e-7), highest]
     return [list(map(float, knots)), list(map(float, probabilities))]
 
 
+def _binned_hit_rates(scores: np.ndarray, hit_scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cuts sorted scores into bins that shrink towards the top. Returns each bin's start, size and share of hits."""
+    top_share = min(1, 20 / len(scores))
+    quantiles = 1 - np.geomspace(1, top_share, KNOTS)
+    edge_places = (quantiles * (len(scores) - 1)).astype(int)
+    edges = np.unique(scores[edge_places])
+    starts = np.searchsorted(scores, edges)
+    sizes = np.diff(starts, append=len(scores))
+    hit_bins = np.searchsorted(edges, hit_scores, side="right") - 1
+    return starts, sizes, np.bincount(hit_bins, minlength=len(edges)) / sizes
+
+
 def calibrated(ranking: Ranking, calibration: Calibration | None) -> Ranking:
+    """The ranking with probabilities in place of its scores. Without a calibration it is unchanged."""
     if calibration is None:
         return ranking
-    return Ranking(ranking.items, np.interp(ranking.scores, calibration[0], calibration[1]).astype(np.float32))
+    probabilities = np.interp(ranking.scores, calibration[0], calibration[1])
+    return Ranking(ranking.items, probabilities.astype(np.float32))
 
 
 def learn_mix(
@@ -77,8 +95,8 @@ def learn_mix(
     config: BlendConfig,
 ) -> tuple[dict[str, float], dict[str, Calibration]]:
     """The weights and calibrations that the config leaves open, learned on these rows of each member's top lists."""
-    some = rows[:MAX_VALIDATION_QUERIES]
-    learned = {name: calibration_of(lists[name].take(some), targets[some]) for name in to_calibrate}
+    first_rows = rows[:MAX_VALIDATION_QUERIES]
+    learned = {name: calibration_of(lists[name].take(first_rows), targets[first_rows]) for name in to_calibrate}
     calibrations = (config.calibrations or {}) | learned
     if config.weights:
         return config.weights, calibrations
@@ -93,28 +111,38 @@ def learn_mix(
 def _only_targets(ranking: Ranking, targets: np.ndarray) -> Ranking:
     """Each list cut to the one entry that `learn_weights` reads: its target's, if it has it."""
     columns = (ranking.items == targets[:, None]).argmax(axis=1, keepdims=True)
-    return Ranking(*(np.take_along_axis(values, columns, axis=1) for values in ranking))
+    items = np.take_along_axis(ranking.items, columns, axis=1)
+    scores = np.take_along_axis(ranking.scores, columns, axis=1)
+    return Ranking(items, scores)
 
 
 def learn_weights(rankings: Sequence[Ranking], targets: np.ndarray, evenness: float) -> np.ndarray:
     """The mixture under which the targets are likeliest (by EM), drawn towards equal weights."""
     probabilities = np.hstack([look_up(ranking, targets[:, None]) for ranking in rankings]).astype(float)
     probabilities = probabilities[probabilities.any(axis=1)]
-    probabilities += 1e-3 * probabilities.mean(
-        axis=1, keepdims=True
-    )  # a target just outside one list is not impossible
-    weights = equal = np.full(len(rankings), 1 / len(rankings))
-    for _ in range(300 if len(probabilities) else 0):
-        weights = weights * (probabilities / (probabilities @ weights)[:, None]).mean(axis=0)
+    # A target just outside one list is not impossible.
+    probabilities += 1e-3 * probabilities.mean(axis=1, keepdims=True)
+    equal = np.full(len(rankings), 1 / len(rankings))
+    weights = equal
+    if len(probabilities):
+        for _ in range(EM_STEPS):
+            mixed = probabilities @ weights
+            weights = weights * (probabilities / mixed[:, None]).mean(axis=0)
     return evenness * equal + (1 - evenness) * weights
 
 
+def _first_queries(ranking: Ranking) -> Ranking:
+    return Ranking(ranking.items[:MAX_VALIDATION_QUERIES], ranking.scores[:MAX_VALIDATION_QUERIES])
+
+
 def _finite(ranking: Ranking) -> np.ndarray:
+    """The scores, with 0 for the padding."""
     return np.where(ranking.items == NO_ITEM, np.float32(0), ranking.scores)
 
 
 @kernel
 def _merge(items: np.ndarray, scores: np.ndarray, size: int) -> None:
+    """Adds the score of each repeated item of a row to its first occurrence, and blanks the repeat."""
     first_column = np.zeros(size, np.int32)
     for query in range(len(items)):
         for column, item in enumerate(items[query]):
@@ -129,7 +157,8 @@ def _merge(items: np.ndarray, scores: np.ndarray, size: int) -> None:
 
 @kernel
 def _look_up(items: np.ndarray, scores: np.ndarray, candidates: np.ndarray, size: int) -> np.ndarray:
-    found, row = np.empty(candidates.shape, np.float32), np.zeros(size, np.float32)
+    found = np.empty(candidates.shape, np.float32)
+    row = np.zeros(size, np.float32)
     for query in range(len(items)):
         for column, item in enumerate(items[query]):
             row[item] = scores[query, column]  # NO_ITEM lands in the spare last place

@@ -16,7 +16,8 @@ from zoo.budget import Budget
 from zoo.contract import Context
 
 MIN_LOGIT = -40.0
-"""Below a query's best. It keeps every chance above zero, and so above the items that were not retrieved."""
+"""Relative to a query's best. It keeps every candidate's score above 0, the score of items that were not retrieved."""
+PADDING_LOGIT = -1e9
 MIN_TARGETS = 10
 """With fewer targets among the rows, there is nothing to learn from."""
 SUFFIXES = {"catboost": "cbm", "lightgbm": "txt"}
@@ -43,7 +44,7 @@ class BoosterEnsemble:
         reports: bool = True,
     ) -> Self:
         """Trains the boosters in turn. If it `reports`, their losses are the stage's curves."""
-        boosters = _voting(config)
+        boosters = _weighted_boosters(config)
         ensemble = cls(config, columns, {name: [] for name in boosters})
         total = config.sampling.samples * sum(booster.trees for booster in boosters.values())
 
@@ -51,76 +52,90 @@ class BoosterEnsemble:
             if reports and loss is not None:
                 context.report(done + trees, {f"{name} loss": loss})
                 context.progress(done + trees, total)
-            if late := own_budget.is_spent:
+            is_late = own_budget.is_spent
+            if is_late:
                 ensemble.completed -= (boosters[name].trees - trees) / total
-            return not late
+            return not is_late
 
         done = 0
         for number in range(config.sampling.samples):
-            data = _data_of(rows.sample(number), columns, config.sampling.rare_weight)
+            data = _booster_data(rows.sample(number), columns, config.sampling.rare_weight)
             for name, booster in boosters.items():
-                watcher = partial(watch, name, done, budget.part(booster.trees / (total - done)))
+                own_budget = budget.part(booster.trees / (total - done))
+                watcher = partial(watch, name, done, own_budget)
                 trained = LIBRARIES[booster.library].train(booster, data, context.seed + number, watcher)
                 ensemble.families[name].append(trained)
                 done += booster.trees
         return ensemble
 
     def scores(self, matrix: np.ndarray, real: np.ndarray) -> np.ndarray:
-        """A chance-like score of each candidate, from features by column, query and candidate. 0 where not `real`.
+        """Each candidate's approximate probability, from features by column, query and candidate. 0 where not `real`.
 
-        The first model orders all of a query's candidates. Only its shortlist is worth the others' time.
+        The first booster orders all of a query's candidates. The others score only its shortlist.
         """
         by_cell = matrix.reshape(len(matrix), -1)
         first = next(iter(self.families.values()))[0]
-        logits = np.where(real, first.predict(by_cell.T).reshape(real.shape), -1e9)
-        listed = np.argsort(-logits, axis=1)[:, : self.config.shortlist]
-        leading, present = np.take_along_axis(logits, listed, 1), np.take_along_axis(real, listed, 1)
-        rows = by_cell.take((listed + real.shape[1] * np.arange(len(real))[:, None]).ravel(), axis=1).T
+        logits = _logits(first, by_cell.T, real)
 
-        def probabilities(trees: Booster) -> np.ndarray:
-            own = leading if trees is first else np.where(present, trees.predict(rows).reshape(listed.shape), -1e9)
-            return softmax((own - own.max(axis=1, keepdims=True)).clip(min=MIN_LOGIT), axis=1)
+        shortlist = np.argsort(-logits, axis=1)[:, : self.config.shortlist]
+        shortlist_logits = np.take_along_axis(logits, shortlist, axis=1)
+        shortlist_real = np.take_along_axis(real, shortlist, axis=1)
+        first_cells = real.shape[1] * np.arange(len(real))[:, None]  # of each query, in `by_cell`
+        shortlist_rows = by_cell.take((first_cells + shortlist).ravel(), axis=1).T
 
-        means = [np.mean([probabilities(trees) for trees in family], axis=0) for family in self.families.values()]
-        blended = blend(means, [self.config.boosters[name].weight for name in self.families])
-        below = (logits - leading[:, -1:]).clip(MIN_LOGIT, 0)
-        scores = blended.min(axis=1, keepdims=True) * np.exp(below)
-        np.put_along_axis(scores, listed, blended, axis=1)
+        def probabilities(booster: Booster) -> np.ndarray:
+            own = shortlist_logits if booster is first else _logits(booster, shortlist_rows, shortlist_real)
+            below_best = own - own.max(axis=1, keepdims=True)
+            return softmax(below_best.clip(min=MIN_LOGIT), axis=1)
+
+        means = [np.mean([probabilities(booster) for booster in family], axis=0) for family in self.families.values()]
+        weights = [self.config.boosters[name].weight for name in self.families]
+        blended = blend(means, weights)
+
+        # The other candidates follow the shortlist, in the first booster's order.
+        below_shortlist = (logits - shortlist_logits[:, -1:]).clip(MIN_LOGIT, 0)
+        scores = blended.min(axis=1, keepdims=True) * np.exp(below_shortlist)
+        np.put_along_axis(scores, shortlist, blended, axis=1)
         return (scores * real).astype(np.float32)
 
     def importances(self) -> dict[str, float]:
-        """Each column's share, over all models by their weight in the blend, largest first."""
+        """Each column's share of the importance, largest first. A booster counts by its weight in the blend."""
         shares = np.zeros(len(self.columns))
         for name, family in self.families.items():
-            for trees in family:
-                own = np.nan_to_num(trees.importances())
-                shares += self.config.boosters[name].weight * own / max(own.sum(), 1e-30)
+            for booster in family:
+                importances = np.nan_to_num(booster.importances())
+                shares += self.config.boosters[name].weight * importances / max(importances.sum(), 1e-30)
         shares /= max(shares.sum(), 1e-30)
         return {self.columns[place]: float(shares[place]) for place in np.argsort(-shares, kind="stable")}
 
     def save(self, folder: Path) -> None:
         for place, (name, family) in enumerate(self.families.items()):
-            for number, trees in enumerate(family):
-                trees.save(_path(folder, place, number, self.config.boosters[name]))
+            for number, booster in enumerate(family):
+                booster.save(_path(folder, place, number, self.config.boosters[name]))
 
     @classmethod
     def load(cls, config: RankerConfig, columns: list[str], folder: Path) -> Self:
-        numbers = range(config.sampling.samples)
-        families = {
-            name: [LIBRARIES[booster.library].load(_path(folder, place, number, booster)) for number in numbers]
-            for place, (name, booster) in enumerate(_voting(config).items())
-        }
+        families = {}
+        for place, (name, booster) in enumerate(_weighted_boosters(config).items()):
+            paths = [_path(folder, place, number, booster) for number in range(config.sampling.samples)]
+            families[name] = [LIBRARIES[booster.library].load(path) for path in paths]
         return cls(config, columns, families)
 
 
 def blend(probabilities: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:
-    """Half the weighted harmonic mean plus half the weighted geometric mean. Both ask that every family agrees."""
+    """The mean of the weighted harmonic and geometric means. Both are high only where every family agrees."""
     harmonic = 1 / np.average(np.reciprocal(probabilities), axis=0, weights=weights)
-    return (harmonic + np.exp(np.average(np.log(probabilities), axis=0, weights=weights))) / 2
+    geometric = np.exp(np.average(np.log(probabilities), axis=0, weights=weights))
+    return (harmonic + geometric) / 2
 
 
-def _voting(config: RankerConfig) -> dict[str, BoosterConfig]:
-    """CatBoost comes first, as it predicts many times faster."""
+def _logits(booster: Booster, rows: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """The predictions for a row a candidate, in the shape of `real`, with PADDING_LOGIT where that is false."""
+    return np.where(real, booster.predict(rows).reshape(real.shape), PADDING_LOGIT)
+
+
+def _weighted_boosters(config: RankerConfig) -> dict[str, BoosterConfig]:
+    """The boosters with a weight above 0. CatBoost comes first, as it predicts many times faster."""
     ordered = sorted(config.boosters.items(), key=lambda named: (named[1].library != "catboost", named[0]))
     return {name: booster for name, booster in ordered if booster.weight}
 
@@ -129,11 +144,11 @@ def _path(folder: Path, place: int, number: int, booster: BoosterConfig) -> Path
     return folder / f"booster{place}-sample{number}.{SUFFIXES[booster.library]}"
 
 
-def _data_of(sample: TrainingRows, columns: list[str], rare_weight: float) -> BoosterData:
+def _booster_data(sample: TrainingRows, columns: list[str], rare_weight: float) -> BoosterData:
     labels = sample.labels
     # Centred so that scores of zero give the share of targets, which is where a binary objective should start.
-    offsets = sample.offsets - np.log(np.exp(sample.offsets, dtype=np.float64).sum() / labels.sum())
+    rows_per_target = np.exp(sample.offsets, dtype=np.float64).sum() / labels.sum()
+    offsets = sample.offsets - np.log(rows_per_target)
     matrix = as_matrix(sample.columns, columns, labels.shape).T
-    return BoosterData(
-        matrix, labels.astype(np.float32), sample.bounds, np.where(sample.rare, rare_weight, 1.0), offsets
-    )
+    weights = np.where(sample.rare, rare_weight, 1.0)
+    return BoosterData(matrix, labels.astype(np.float32), sample.bounds, weights, offsets)

@@ -1,4 +1,4 @@
-"""LightGBM and CatBoost behind one face. Each library is imported only when a spec uses it."""
+"""LightGBM and CatBoost behind one interface. Each library is imported only when a spec uses it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -18,11 +18,11 @@ LOSSES = {"binary": "Logloss", "softmax": "QuerySoftMax", "lambdarank": "YetiRan
 """CatBoost's names."""
 
 Watcher = Callable[[int, float | None], bool]
-"""Is told the trees so far and, now and then, the training loss. Says whether to go on."""
+"""Called after each tree with the number so far and, now and then, the training loss. Returns whether to go on."""
 
 
 class BoosterData(NamedTuple):
-    """One sample, ready to learn from."""
+    """One sample of the training rows, in the form that a booster trains on."""
 
     matrix: np.ndarray
     """A row a candidate."""
@@ -36,18 +36,22 @@ class BoosterData(NamedTuple):
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
         """The softmax within each query."""
-        starts, sizes = self.bounds[:-1], np.diff(self.bounds)
+        starts = self.bounds[:-1]
+        sizes = np.diff(self.bounds)
         odds = np.exp(scores - np.repeat(np.maximum.reduceat(scores, starts), sizes))
         return odds / np.repeat(np.add.reduceat(odds, starts), sizes)
 
 
 class Booster(ABC):
+    """One trained model of boosted trees. A subclass adapts one library."""
+
     def __init__(self, model: Any) -> None:
         self.model = model
 
     @classmethod
     @abstractmethod
-    def train(cls, config: BoosterConfig, table: BoosterData, seed: int, watch: Watcher) -> Self: ...
+    def train(cls, config: BoosterConfig, data: BoosterData, seed: int, watch: Watcher) -> Self:
+        """Adds trees until the config's number is reached, or `watch` returns False."""
 
     @classmethod
     @abstractmethod
@@ -58,28 +62,37 @@ class Booster(ABC):
         """Log-odds, up to a constant. It runs on the caller's thread alone."""
 
     @abstractmethod
-    def importances(self) -> np.ndarray: ...
+    def importances(self) -> np.ndarray:
+        """Each column's importance, on the library's own scale."""
 
     def save(self, path: Path) -> None:
         self.model.save_model(str(path))
 
 
 class LightGBM(Booster):
+    """A LightGBM model. The library has no listwise softmax, so that objective is supplied here."""
+
     @classmethod
-    def train(cls, config: BoosterConfig, table: BoosterData, seed: int, watch: Watcher) -> Self:
+    def train(cls, config: BoosterConfig, data: BoosterData, seed: int, watch: Watcher) -> Self:
         import lightgbm
 
         def softmax(scores: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
-            probabilities = table.probabilities(scores)
-            return table.weights * (probabilities - table.labels), table.weights * probabilities * (1 - probabilities)
+            probabilities = data.probabilities(scores)
+            gradients = data.weights * (probabilities - data.labels)
+            hessians = data.weights * probabilities * (1 - probabilities)
+            return gradients, hessians
 
         def target_loss(scores: np.ndarray, _: Any) -> tuple[str, float, bool]:
-            probabilities = table.probabilities(logit(scores) if config.objective == "binary" else scores)
-            return "loss", float(-np.log(probabilities[table.bounds[:-1]]).mean()), False
+            probabilities = data.probabilities(logit(scores) if config.objective == "binary" else scores)
+            of_targets = probabilities[data.bounds[:-1]]  # a query's first row is its target
+            return "loss", float(-np.log(of_targets).mean()), False
 
         def after_tree(state: Any) -> None:
             trees = state.iteration + 1
-            if not watch(trees, None if trees % TREES_PER_REPORT else state.model.eval_train(target_loss)[0][2]):
+            loss = None
+            if trees % TREES_PER_REPORT == 0:
+                loss = state.model.eval_train(target_loss)[0][2]
+            if not watch(trees, loss):
                 raise lightgbm.callback.EarlyStopException(state.iteration, [])
 
         options = {
@@ -103,7 +116,7 @@ class LightGBM(Booster):
             "verbose": -1,
         }
         rows = lightgbm.Dataset(
-            table.matrix, table.labels, weight=table.weights, group=np.diff(table.bounds), init_score=table.offsets
+            data.matrix, data.labels, weight=data.weights, group=np.diff(data.bounds), init_score=data.offsets
         )
         return cls(lightgbm.train(options, rows, config.trees, callbacks=[after_tree]))
 
@@ -121,17 +134,20 @@ class LightGBM(Booster):
 
 
 class CatBoost(Booster):
+    """A CatBoost model. Its symmetric trees predict much faster than LightGBM's."""
+
     @classmethod
-    def train(cls, config: BoosterConfig, table: BoosterData, seed: int, watch: Watcher) -> Self:
+    def train(cls, config: BoosterConfig, data: BoosterData, seed: int, watch: Watcher) -> Self:
         import catboost
 
         def after_tree(state: Any) -> bool:
             losses = state.metrics.get("learn", {}).get(LOSSES[config.objective])  # YetiRank has none
-            return watch(state.iteration, losses[-1] if losses and state.iteration % TREES_PER_REPORT == 1 else None)
+            has_new_loss = losses and state.iteration % TREES_PER_REPORT == 1
+            return watch(state.iteration, losses[-1] if has_new_loss else None)
 
-        queries = np.repeat(np.arange(len(table.bounds) - 1), np.diff(table.bounds))
-        weighing = {"weight" if config.objective == "binary" else "group_weight": table.weights}
-        rows = catboost.Pool(table.matrix, table.labels, group_id=queries, baseline=table.offsets, **weighing)
+        queries = np.repeat(np.arange(len(data.bounds) - 1), np.diff(data.bounds))
+        weight_option = {"weight" if config.objective == "binary" else "group_weight": data.weights}
+        rows = catboost.Pool(data.matrix, data.labels, group_id=queries, baseline=data.offsets, **weight_option)
         options = {
             "loss_function": LOSSES[config.objective],
             "iterations": config.trees,
@@ -148,7 +164,8 @@ class CatBoost(Booster):
             "allow_writing_files": False,
             "logging_level": "Silent",
         }
-        return cls(catboost.CatBoost(options).fit(rows, callbacks=[SimpleNamespace(after_iteration=after_tree)]))
+        callback = SimpleNamespace(after_iteration=after_tree)
+        return cls(catboost.CatBoost(options).fit(rows, callbacks=[callback]))
 
     @classmethod
     def load(cls, path: Path) -> Self:

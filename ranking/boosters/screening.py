@@ -28,11 +28,14 @@ def mean_variance_index(values: np.ndarray, labels: np.ndarray) -> float:
     independent. Missing values count as one value above all others.
     """
     _, groups, sizes = np.unique(values, return_inverse=True, return_counts=True)
-    overall, index = np.cumsum(sizes) / len(values), 0.0
+    overall = np.cumsum(sizes) / len(values)
+    index = 0.0
     for label in np.unique(labels):
         members = groups[labels == label]
         within = np.cumsum(np.bincount(members, minlength=len(sizes))) / len(members)
-        index += len(members) / len(values) * float(sizes @ (within - overall) ** 2) / len(values)
+        class_share = len(members) / len(values)
+        squared_distance = float(sizes @ (within - overall) ** 2)
+        index += class_share * squared_distance / len(values)
     return index
 
 

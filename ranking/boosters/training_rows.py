@@ -1,6 +1,6 @@
 """What the boosters learn from: each retrieved target, with negatives drawn from its query's other candidates."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,7 +18,7 @@ class TrainingRows:
     samples: np.ndarray
     """The sample that a negative belongs to. A target is in EVERY_SAMPLE."""
     offsets: np.ndarray
-    """Minus the log of a row's chance to be drawn. Added to scores in training, it undoes the sampling's bias."""
+    """Minus the log of a row's probability of being drawn. Added to scores in training, it undoes that bias."""
     rare: np.ndarray
     """Whether the target of the row's query is rare."""
 
@@ -35,27 +35,31 @@ class TrainingRows:
         return np.append(np.flatnonzero(self.labels), len(self))
 
     def sample(self, number: int) -> "TrainingRows":
+        """The targets, with the negatives of one sample."""
         rows = self.labels | (self.samples == number)
         if rows.all():
             return self
         return TrainingRows(pick(self.columns, rows), self.samples[rows], self.offsets[rows], self.rare[rows])
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return prefixed("columns", self.columns) | {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        """The rows as named arrays, which `of` reads back."""
+        return prefixed("columns", self.columns) | {"samples": self.samples, "offsets": self.offsets, "rare": self.rare}
 
     @classmethod
     def of(cls, arrays: Arrays) -> "TrainingRows":
-        return cls(section("columns", arrays), *(arrays[field.name] for field in fields(cls)[1:]))
+        return cls(section("columns", arrays), arrays["samples"], arrays["offsets"], arrays["rare"])
 
     @classmethod
     def join(cls, parts: list["TrainingRows"]) -> "TrainingRows":
-        """A column that a part lacks is NaN there."""
+        """The parts' rows, one after another. A column that a part lacks is NaN there."""
         starts = offsets_of(np.array([len(part) for part in parts], np.int64))
         names = sorted({name for part in parts for name in part.columns})
         columns = {name: np.full(starts[-1], np.nan, np.float32) for name in names}
         for start, part in zip(starts, parts, strict=False):
             for name, values in part.columns.items():
                 columns[name][start : start + len(part)] = values
-        empty = cls({}, np.empty(0, np.int32), np.empty(0, np.float32), np.empty(0, bool))
-        rest = (np.concatenate([getattr(part, field.name) for part in [empty, *parts]]) for field in fields(cls)[1:])
-        return cls(columns, *rest)
+        # The empty arrays give the types when there are no parts.
+        samples = np.concatenate([np.empty(0, np.int32), *(part.samples for part in parts)])
+        offsets = np.concatenate([np.empty(0, np.float32), *(part.offsets for part in parts)])
+        rare = np.concatenate([np.empty(0, bool), *(part.rare for part in parts)])
+        return cls(columns, samples, offsets, rare)

@@ -23,7 +23,7 @@ EVENTS_FILE = "events.safetensors"
 
 
 class Answerer(Protocol):
-    """The part of the model contract that a ranker hands on."""
+    """The methods of the model contract that a ranker delegates."""
 
     @property
     def floor(self) -> float: ...
@@ -44,7 +44,10 @@ class Answerer(Protocol):
 
 @dataclass(frozen=True)
 class BoostedAnswerer:
-    """A score is about the probability of being the next item, given that it is a candidate. Other items score 0."""
+    """Answers with the boosters.
+
+    A score is roughly the probability of being the next item, given that a candidate is. Other items score 0.
+    """
 
     pipeline: RankingPipeline
     ensemble: BoosterEnsemble
@@ -53,7 +56,7 @@ class BoostedAnswerer:
     reads_unseen: bool = False
 
     def top_k(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking:
-        """A filter acts after the ranking, or it would change the features of the candidates that it leaves."""
+        """Filters after ranking: filtering first would change the features of the candidates that are left."""
         unfiltered = self.pipeline.catalogue.only(queries.existing)
         catalogue = unfiltered.only(allowed)
         candidates = self._rank(queries)
@@ -71,11 +74,11 @@ class BoostedAnswerer:
         return np.where(columns >= 0, np.take_along_axis(scores, columns, axis=1), self.floor)
 
     def refit_config(self) -> ModelConfig:
-        """The boosters have won, so a refit keeps no query from them."""
-        sources = {
-            name: source.model_copy(update={"model": self.pipeline.sources[name].refit_config()})
-            for name, source in self.pipeline.retrieval.sources.items()
-        }
+        """The boosters were accepted, so a refit trains them on all queries and holds none out."""
+        sources = {}
+        for name, source in self.pipeline.retrieval.sources.items():
+            model = self.pipeline.sources[name].refit_config()
+            sources[name] = source.model_copy(update={"model": model})
         return self.pipeline.config.model_copy(update={"sources": sources, "fallback": False, "check_share": 0.0})
 
     def needs(self) -> set[str]:
@@ -107,18 +110,21 @@ class BoostedAnswerer:
     def _with_reserves(self, queries: Queries, candidates: Ranking, k: int, filtered: Catalogue) -> Ranking:
         """The candidates that a filter leaves, then the sources' choice of the other items that it allows."""
         reserves = self.pipeline.reserves(queries, filtered)
-        reserves[columns_of(reserves, candidates.items, len(filtered.counts)) >= 0] = NO_ITEM
+        is_candidate = columns_of(reserves, candidates.items, len(filtered.counts)) >= 0
+        reserves[is_candidate] = NO_ITEM
         # Negative scores keep the reserves in their order and behind every candidate. They are shown as the floor.
         behind = np.broadcast_to(-1.0 - np.arange(reserves.shape[1]), reserves.shape)
         items = np.hstack([candidates.items, reserves])
-        items, scores = filtered.best(queries.history, items, np.hstack([candidates.scores, behind]), k)
+        scores = np.hstack([candidates.scores, behind])
+        items, scores = filtered.best(queries.history, items, scores, k)
         return Ranking(items, np.where(items == NO_ITEM, scores, scores.clip(min=self.floor)))
 
 
 def _archive_of(events: Events, period: Period | None) -> Archive:
-    """A ranker that was saved without a period went by its oldest and its newest event."""
+    """The archive of a loaded ranker. One that was saved without a period used its oldest and its newest event."""
     if period:
         return Archive(events, period)
     start = int(events.times.min())
     end = int(events.times.max())
-    return Archive(events, replace(Period.of(events), start=start, end=end, span=end - start), as_in_0_2=True)
+    period = replace(Period.of(events), start=start, end=end, span=end - start)
+    return Archive(events, period, as_in_0_2=True)

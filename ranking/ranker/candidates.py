@@ -23,7 +23,7 @@ RANK_OFFSET = 10
 
 
 class SourceScores(NamedTuple):
-    """One source's scores of each query's candidates. NaN where it has nothing to say."""
+    """One source's scores of each query's candidates. NaN where it gave only its floor."""
 
     scores: np.ndarray
     ranks: np.ndarray
@@ -36,14 +36,18 @@ class SourceScores(NamedTuple):
         ranks = np.empty_like(scores)
         places = np.arange(scores.shape[1], dtype=np.float32)
         np.put_along_axis(ranks, np.argsort(-scores, axis=1), places, axis=1)
-        silent = (scores == floor) | np.isinf(scores)
-        scores[silent] = ranks[silent] = np.nan
-        heights = scores - (floor if np.isfinite(floor) else np.fmin.reduce(scores, axis=1, keepdims=True))
+        unscored = (scores == floor) | np.isinf(scores)
+        scores[unscored] = np.nan
+        ranks[unscored] = np.nan
+        lowest = floor if np.isfinite(floor) else np.fmin.reduce(scores, axis=1, keepdims=True)
+        heights = scores - lowest
         highest = np.fmax.reduce(heights, axis=1, keepdims=True, initial=1e-30)
         return cls(scores, ranks, heights / highest)
 
 
 class Candidates(NamedTuple):
+    """Each query's candidates, with their places in the union and every source's scores of them."""
+
     items: np.ndarray
     """A row a query, padded with NO_ITEM."""
     places: np.ndarray
@@ -52,20 +56,25 @@ class Candidates(NamedTuple):
 
     def take(self, rows: Selection, columns: np.ndarray | None = None) -> "Candidates":
         """Some queries, with some of their candidates (a row of columns each) or all."""
-        width = max(1, (self.items[rows] != NO_ITEM).sum(axis=1).max(initial=0))
+        n_candidates = (self.items[rows] != NO_ITEM).sum(axis=1)
+        width = max(1, n_candidates.max(initial=0))
 
         def part(values: np.ndarray) -> np.ndarray:
-            return values[rows, :width].copy() if columns is None else np.take_along_axis(values[rows], columns, 1)
+            if columns is None:
+                return values[rows, :width].copy()
+            return np.take_along_axis(values[rows], columns, axis=1)
 
         by_source = {name: SourceScores(*map(part, source)) for name, source in self.by_source.items()}
         return Candidates(part(self.items), part(self.places), by_source)
 
 
 class Retrieval:
-    """The first stage, as fitted on one archive's events."""
+    """The first stage: the sources, fitted on one archive's events, propose candidates and score them."""
 
     def __init__(self, config: RankerConfig, models: Mapping[str, Model], archive: Archive) -> None:
-        self.config, self.models, self.archive = config, models, archive
+        self.config = config
+        self.models = models
+        self.archive = archive
         self.sources = {name: source for name, source in config.sources.items() if source and name in models}
         self.proposing = {name: source for name, source in self.sources.items() if source.candidates}
         self.groups = archive.groups if config.contest else QueryGroups.none(archive.events.n_items)
@@ -77,20 +86,21 @@ class Retrieval:
         groups = self.groups.of(queries)
         for group in np.unique(groups):
             rows = np.flatnonzero(groups == group)
-            own = queries if len(rows) == len(queries) else queries.take(rows)
+            in_group = queries if len(rows) == len(queries) else queries.take(rows)
             mask = allowed
             if group != NO_GROUP:
                 mask = self.groups.offered[:, group] & (True if allowed is None else allowed)
             for name, source in self.proposing.items():
                 model = self.models[name]
-                items, scores = model.top_k(self._view(own, source), source.candidates, mask)
+                items, scores = model.top_k(self._view(in_group, source), source.candidates, mask)
                 lists[name][rows] = np.where(scores == model.floor, NO_ITEM, items)
         return lists
 
     def unite(self, queries: Queries, lists: Mapping[str, np.ndarray], catalogue: Catalogue) -> np.ndarray:
-        """The listed items, by the sum of their reciprocal ranks."""
+        """The union of the lists, ordered by reciprocal rank fusion and cut to the spec's `candidates`."""
         items = np.hstack(list(lists.values()))
-        weights = np.concatenate([1 / (RANK_OFFSET + np.arange(own.shape[1], dtype="f4")) for own in lists.values()])
+        places = np.concatenate([np.arange(listed.shape[1], dtype=np.float32) for listed in lists.values()])
+        weights = 1 / (RANK_OFFSET + places)
         distinct = np.full((len(items), items.shape[1] + 1), NO_ITEM, np.int32)
         sums = np.full(distinct.shape, -np.inf, np.float32)
         _fuse(items, weights, len(catalogue.counts), distinct, sums)
@@ -104,10 +114,12 @@ class Retrieval:
         by_source = {}
         for name, source in self.sources.items():
             model = self.models[name]
-            by_source[name] = SourceScores.of(model.score(self._view(queries, source), items), model.floor)
+            scores = model.score(self._view(queries, source), items)
+            by_source[name] = SourceScores.of(scores, model.floor)
         return Candidates(items, places, by_source)
 
     def _view(self, queries: Queries, source: SourceConfig) -> Queries:
+        """The queries with the events that this source `reads` as their histories."""
         if source.reads == "history":
             return queries
         read = self.archive.later if source.reads == "later" else self.archive.shifted
@@ -116,19 +128,23 @@ class Retrieval:
 
 @kernel
 def _fuse(items: np.ndarray, weights: np.ndarray, n_items: int, distinct: np.ndarray, sums: np.ndarray) -> None:
+    """Writes each row's distinct items to `distinct`, and the sum of each one's column weights to `sums`."""
     totals = np.zeros(n_items, np.float32)
     for query in range(len(items)):
         listed = items[query] != NO_ITEM
         size = add_row(items[query][listed], weights[listed], np.float32(1), totals, distinct[query], 0)
         distinct[query, size] = NO_ITEM
         for place in range(size):
-            sums[query, place], totals[distinct[query, place]] = totals[distinct[query, place]], 0
+            item = distinct[query, place]
+            sums[query, place] = totals[item]
+            totals[item] = 0
 
 
 @kernel
 def columns_of(wanted: np.ndarray, items: np.ndarray, n_items: int) -> np.ndarray:
     """Where each wanted item stands in its row of `items`, or -1."""
-    found, columns = np.full(wanted.shape, -1, np.int32), np.full(n_items, -1, np.int32)
+    found = np.full(wanted.shape, -1, np.int32)
+    columns = np.full(n_items, -1, np.int32)
     for query in range(len(items)):
         mark(columns, items[query], True)
         for place in range(wanted.shape[1]):

@@ -25,9 +25,10 @@ CELLS_PER_BATCH = 2**15
 
 
 class RankingPipeline:
-    """Sources and an archive of the same events. One on an inner fold gives training rows, and one on all answers.
+    """Ranks with sources and an archive of the same events.
 
-    It is handed queries as a model's `_top_k` is: with known items only, and no empty history.
+    A pipeline on an inner fold makes the training rows, and one on all events answers. Like a model's `_top_k`, it
+    is handed queries with known items only, and no empty history.
     """
 
     def __init__(self, config: RankerConfig, sources: Mapping[str, Model], archive: Archive, repeats: bool) -> None:
@@ -48,11 +49,11 @@ class RankingPipeline:
 
     def reserves(self, queries: Queries, filtered: Catalogue) -> np.ndarray:
         """What the sources propose of a filtered catalogue, best first."""
-        lists = [
-            self.retrieval.unite(piece, self.retrieval.propose(piece, filtered.offered), filtered)
-            for _, piece in self.pieces(queries)
-        ]
-        return np.concatenate(lists)
+        united = []
+        for _, piece in self.pieces(queries):
+            lists = self.retrieval.propose(piece, filtered.offered)
+            united.append(self.retrieval.unite(piece, lists, filtered))
+        return np.concatenate(united)
 
     def degrees(self, queries: Queries, items: np.ndarray, groups: np.ndarray) -> np.ndarray:
         """The popularity of each item of a query's row: its count, or a contest's own figure for the query's group."""
@@ -63,7 +64,7 @@ class RankingPipeline:
         return degrees
 
     def pieces(self, queries: Queries) -> Iterator[tuple[slice, Queries]]:
-        """As many queries at a time as the sources' lists have room for, with their rows."""
+        """Splits the queries into pieces whose candidates fit in memory, and yields each with its rows."""
         size = max(1, CELLS_PER_RETRIEVAL // self.config.candidates)
         for start in range(0, len(queries), size):
             rows = slice(start, start + size)

@@ -1,4 +1,4 @@
-"""How the queries of a ranker's inner fold are shared out, so that nothing is judged on what it learned from."""
+"""How the queries of a ranker's inner fold are split, so that no model is evaluated on queries that it learned from."""
 
 from dataclasses import replace
 from enum import IntEnum
@@ -22,7 +22,7 @@ CROSS_VALIDATION_PARTS = 3
 
 
 class Purpose(IntEnum):
-    """Each use of the queries has draws of its own."""
+    """What a random draw is for. Each purpose gets draws that are independent of the others'."""
 
     VALIDATION = 3
     BARE = 4
@@ -30,7 +30,7 @@ class Purpose(IntEnum):
 
 
 class QuerySets(NamedTuple):
-    """The queries by their use. All those of one sequence have the same."""
+    """The inner fold's queries, split by their use. The queries of one sequence stay together."""
 
     stopping: HeldOut
     """The sources stop early on these. A source looks too good on the queries that chose its epoch."""
@@ -47,10 +47,11 @@ class QuerySets(NamedTuple):
     def of(cls, held_out: HeldOut, config: RankerConfig, seed: int, sources_stop_early: bool) -> Self:
         stopping = remaining = held_out
         draws = draws_for(Purpose.STOPPING, held_out, seed)
-        stops = draws <= np.quantile(draws, min(STOPPING_SHARE, MAX_VALIDATION_QUERIES / len(held_out)))
-        if sources_stop_early and not stops.all():
-            stopping = _where(held_out, stops)
-            remaining = _where(held_out, ~stops)
+        stopping_share = min(STOPPING_SHARE, MAX_VALIDATION_QUERIES / len(held_out))
+        for_stopping = draws <= np.quantile(draws, stopping_share)
+        if sources_stop_early and not for_stopping.all():
+            stopping = _where(held_out, for_stopping)
+            remaining = _where(held_out, ~for_stopping)
 
         draws = draws_for(Purpose.VALIDATION, remaining, seed)
         if config.fallback and config.check_share * len(remaining) < MIN_KEPT_BACK:
@@ -59,11 +60,12 @@ class QuerySets(NamedTuple):
             return cls(stopping, remaining, parts, parts, cross_validates=True)
         kept_back = draws < min(config.check_share, MAX_KEPT_BACK / len(remaining))
         training = [_where(remaining, ~kept_back)]
-        return cls(stopping, remaining, training, [_where(remaining, kept_back)], cross_validates=False)
+        validation = [_where(remaining, kept_back)]
+        return cls(stopping, remaining, training, validation, cross_validates=False)
 
 
 def draws_for(purpose: Purpose, held_out: HeldOut, seed: int) -> np.ndarray:
-    """A number from 0 to 1 for each query, which depends on its sequence."""
+    """A pseudo-random number from 0 to 1 for each query, the same for all queries of a sequence."""
     return hash64(held_out.queries.history.keys, seed + 100 * purpose) / 2.0**63
 
 
@@ -75,7 +77,7 @@ def answerable(held_out: HeldOut, catalogue: Catalogue) -> HeldOut:
 
 
 def query_fields(events: Events, queries: Queries) -> list[str]:
-    """What the features read of such queries, beyond their items."""
+    """The fields of these queries that the features read, beyond their items."""
     if not events.timed:
         return []
     coming = [name for name in (TIME, *layout_of(events).query_fields) if name in queries.coming]

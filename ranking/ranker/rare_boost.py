@@ -11,7 +11,7 @@ from ranking.ranker.config import Adjustment
 from ranking.ranker.pipeline import RankingPipeline
 
 BOOSTS = (1.0, 1.5, 2.0, 3.0, 5.0, 8.0)
-"""The values of `rare_boost` at which a fit measures the trade."""
+"""The values of `rare_boost` at which a fit measures the trade-off."""
 
 
 class Rarity(NamedTuple):
@@ -40,7 +40,8 @@ def median_degrees(pipeline: RankingPipeline, held_out: HeldOut) -> list[float]:
     groups = pipeline.retrieval.groups.of(held_out.queries)
     medians = []
     for group in [*range(pipeline.retrieval.groups.size), NO_GROUP]:
-        degrees = pipeline.degrees(held_out.queries, held_out.targets[:, None], np.full(len(held_out), group))[:, 0]
-        own = degrees[groups == group]
-        medians.append(upper_median(own if len(own) else degrees))
+        as_in_group = np.full(len(held_out), group)
+        degrees = pipeline.degrees(held_out.queries, held_out.targets[:, None], as_in_group)[:, 0]
+        in_group = degrees[groups == group]
+        medians.append(upper_median(in_group if len(in_group) else degrees))
     return medians

@@ -60,7 +60,7 @@ class RowSampler:
             has_negatives = (items != NO_ITEM).sum(axis=1) > 1
             kept = np.flatnonzero((target_columns >= 0) & has_negatives)
             if len(kept):
-                parts += self._describe(piece.take(kept), items[kept], target_columns[kept], random)
+                parts += self._rows_with_features(piece.take(kept), items[kept], target_columns[kept], random)
             if budget.is_spent:
                 break
         return TrainingRows.join(parts), tally
@@ -82,28 +82,34 @@ class RowSampler:
         ]
 
     def _compute(self, held_out: HeldOut) -> tuple[Arrays, bool]:
-        """Some queries are cut down to their items, so that the boosters also learn to do without the rest."""
+        """The rows and their tally as arrays, and whether there was time for all queries.
+
+        Some queries are cut down to their items, so that the boosters also learn to rank without the other fields.
+        """
         random = np.random.default_rng(self.context.seed)
         budget = self.context.budget.part(Shares.TRAINING_ROWS)
         is_bare = draws_for(Purpose.BARE, held_out, self.context.seed) < self._bare_share(held_out.queries)
         bare = held_out.take(np.flatnonzero(is_bare))
-        groups = [replace(bare, queries=bare.queries.bare()), held_out.take(np.flatnonzero(~is_bare))]
+        bare = replace(bare, queries=bare.queries.bare())
+        full = held_out.take(np.flatnonzero(~is_bare))
         parts = []
         tally = Counter[str]()
-        for group in groups:
+        for group in (bare, full):
             rows, own_tally = self.sample(answerable(group, self.pipeline.catalogue), random, budget)
             parts.append(rows)
             tally.update(own_tally)
         counts = prefixed("tally", {name: np.array(count) for name, count in tally.items()})
-        return TrainingRows.join(parts).arrays() | counts, tally[ASKED] == tally[PLANNED]
+        is_complete = tally[ASKED] == tally[PLANNED]
+        return TrainingRows.join(parts).arrays() | counts, is_complete
 
     def _bare_share(self, queries: Queries) -> float:
+        """The share of queries to cut down to their items: 0 if nothing else is read, or if a source needs more."""
         sources = self.pipeline.sources.values()
         reads_more = query_fields(self.pipeline.archive.events, queries) or any(model.prefers() for model in sources)
         can_do_without = not any(model.needs() for model in sources)
         return self.pipeline.config.sampling.bare_share if reads_more and can_do_without else 0
 
-    def _describe(
+    def _rows_with_features(
         self, queries: Queries, items: np.ndarray, target_columns: np.ndarray, random: np.random.Generator
     ) -> list[TrainingRows]:
         """The features of each query's target and drawn negatives."""
@@ -113,34 +119,42 @@ class RowSampler:
         # Ranks are taken among all candidates, as in serving, before the drawn ones are picked out.
         candidates = pipeline.retrieval.score(queries, items).take(slice(None), drawn)
         has_rare_target = Rarity.of(pipeline, queries, candidates.items[:, :1], self.medians).is_rare
-        samples = np.append(EVERY_SAMPLE, np.arange(drawn.shape[1] - 1) % sampling.samples)
+        # The target is in every sample, and the negatives are dealt to the samples in turn.
+        n_negatives = drawn.shape[1] - 1
+        samples = np.append(EVERY_SAMPLE, np.arange(n_negatives) % sampling.samples)
 
-        def describe(rows: slice) -> TrainingRows:
+        def rows_of(rows: slice) -> TrainingRows:
             batch = pipeline.batch(queries.take(rows), candidates.take(rows))
             real = batch.items != NO_ITEM
 
             def flat(values: np.ndarray, dtype: type) -> np.ndarray:
-                return np.broadcast_to(values[..., : real.shape[1]], real.shape)[real].astype(dtype, copy=False)
+                """One value for each real candidate, from values by query, by candidate or by both."""
+                by_candidate = np.broadcast_to(values[..., : real.shape[1]], real.shape)
+                return by_candidate[real].astype(dtype, copy=False)
 
             columns = {name: flat(values, np.float32) for name, values in compute(pipeline.features, batch).items()}
             offsets = -np.log(flat(probabilities[rows], np.float32))
             return TrainingRows(columns, flat(samples, np.int32), offsets, flat(has_rare_target[rows], bool))
 
-        return in_batches(describe, *drawn.shape)
+        return in_batches(rows_of, *drawn.shape)
 
 
 def draw(
     items: np.ndarray, target_columns: np.ndarray, sampling: Sampling, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of candidates, the target's column and then the negatives', with each one's chance to be drawn.
+    """For each row of candidates: the target's column, then the drawn negatives', and their inclusion probabilities.
 
-    Negatives are drawn without replacement, by a race of exponential clocks. Padding has the chance 0.
+    Negatives are drawn without replacement: each gets an exponential arrival time, and the earliest are taken.
+    Padding has the probability 0.
     """
     weights = (RANK_OFFSET + np.arange(items.shape[1])) ** -float(sampling.hardness)
-    clocks = np.where(items == NO_ITEM, np.inf, random.exponential(size=items.shape) / weights)
-    clocks[np.arange(len(items)), target_columns] = 0
+    arrivals = np.where(items == NO_ITEM, np.inf, random.exponential(size=items.shape) / weights)
+    arrivals[np.arange(len(items)), target_columns] = 0
     size = 1 + sampling.samples * sampling.negatives
-    order = np.argsort(clocks, axis=1)
-    finish = np.take_along_axis(clocks, order[:, size : size + 1], axis=1) if size < items.shape[1] else np.inf
+    order = np.argsort(arrivals, axis=1)
     columns = order[:, :size]
-    return columns, -np.expm1(-weights[columns] * finish) * (np.take_along_axis(items, columns, axis=1) != NO_ITEM)
+    # A candidate is drawn if it arrives before the first one that is left out.
+    cutoff = np.take_along_axis(arrivals, order[:, size : size + 1], axis=1) if size < items.shape[1] else np.inf
+    probabilities = -np.expm1(-weights[columns] * cutoff)
+    is_real = np.take_along_axis(items, columns, axis=1) != NO_ITEM
+    return columns, probabilities * is_real

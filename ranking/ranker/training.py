@@ -32,13 +32,14 @@ class SampledRows:
     """The share of the planned queries that there was time for."""
 
     def joined(self, without: int | None = None) -> TrainingRows:
+        """All the parts as one, except the part with the number `without`."""
         parts = [part for number, part in enumerate(self.parts) if number != without]
         return parts[0] if len(parts) == 1 else TrainingRows.join(parts)
 
 
 @dataclass(frozen=True)
 class InnerStage:
-    """The sources as fitted on the first inner fold, and all that is decided there."""
+    """The sources as fitted on the first inner fold, with that fold's queries."""
 
     pipeline: RankingPipeline
     queries: QuerySets
@@ -62,23 +63,31 @@ class InnerStage:
         completed = float(tally[ASKED] / tally[PLANNED]) if tally[PLANNED] else 1.0
 
         room = sampling.queries - sum(map(len, chosen))
-        events = self.pipeline.archive.events
-        for level in range(2, sampling.levels + 1):
-            if room <= 0:
-                break
-            if self.sources_budget.is_spent:
-                completed *= (level - 1) / sampling.levels
-                break
-            fold = context.ranker_fold(events)
-            events = fold.visible
-            held_out = sample(fold.held_out, room, context.seed)
-            deeper = self.refit(events, f"inner {level}", context, fits_left=sampling.levels + 2 - level)
-            parts.append(RowSampler(deeper, self.medians, context).rows_for(held_out)[0])
-            room -= len(held_out)
+        deeper_parts, share_of_folds = self._deeper_rows(room, context)
 
         names = [*self.pipeline.retrieval.proposing, ALL_SOURCES]
         recall = {name: float(tally[name] / max(tally[ASKED], 1)) for name in names}
-        return SampledRows(parts, recall, completed)
+        return SampledRows(parts + deeper_parts, recall, completed * share_of_folds)
+
+    def _deeper_rows(self, room: int, context: Context) -> tuple[list[TrainingRows], float]:
+        """The rows of up to `room` queries from further inner folds, and the share of folds that there was time for."""
+        n_folds = self.pipeline.config.sampling.levels
+        events = self.pipeline.archive.events
+        parts: list[TrainingRows] = []
+        for number in range(2, n_folds + 1):
+            if room <= 0:
+                break
+            if self.sources_budget.is_spent:
+                return parts, (number - 1) / n_folds
+            fold = context.ranker_fold(events)
+            events = fold.visible
+            held_out = sample(fold.held_out, room, context.seed)
+            fits_left = n_folds - number + 2  # this fold, those after it, and the final fit
+            pipeline = self.refit(events, f"inner {number}", context, fits_left)
+            rows, _ = RowSampler(pipeline, self.medians, context).rows_for(held_out)
+            parts.append(rows)
+            room -= len(held_out)
+        return parts, 1.0
 
     def refit(self, events: Events, label: str, context: Context, fits_left: int = 1) -> RankingPipeline:
         """The same sources, with the epochs that they chose here, on other events."""
@@ -92,15 +101,16 @@ class InnerStage:
 def fit_inner_stage(config: RankerConfig, events: Events, context: Context) -> InnerStage:
     """Holds out the queries that the boosters will learn from, and fits the sources on the rest."""
     fold = context.ranker_fold(events)
-    has = {None: True, "content": bool(events.content), "times": events.timed}
-    configs = {name: source.model for name, source in config.sources.items() if source and has[source.needs]}
+    log_has = {None: True, "content": bool(events.content), "times": events.timed}
+    configs = {name: source.model for name, source in config.sources.items() if source and log_has[source.needs]}
     sources_stop_early = any(source.needs_validation for source in configs.values())
     queries = QuerySets.of(fold.held_out, config, context.seed, sources_stop_early)
 
     sources_budget = context.budget.part(Shares.SOURCES)
     budget = sources_budget.part(1 / (config.sampling.levels + 1))
     sources = _fit_sources(configs, fold.visible, "inner 1", context, budget, queries.stopping)
-    pipeline = RankingPipeline(config, sources, Archive(fold.visible, Period.of(fold.visible)), context.repeats)
+    archive = Archive(fold.visible, Period.of(fold.visible))
+    pipeline = RankingPipeline(config, sources, archive, context.repeats)
     if not any(source.reads == "history" for source in pipeline.retrieval.proposing.values()):
         raise OutOfTime("The time limit leaves the ranker no source of candidates.")
     return InnerStage(pipeline, queries, median_degrees(pipeline, queries.remaining), sources_budget)
@@ -114,7 +124,7 @@ def _fit_sources(
     budget: Budget,
     stopping: HeldOut | None,
 ) -> dict[str, Model]:
-    """A first fit gets queries to stop on, and leaves out a source that has no time. Without them it is a refit."""
+    """Fits the sources in turn, and leaves out one that runs out of time. Without `stopping` queries it is a refit."""
     sources = {}
     for name, own_budget in budget.for_models(configs):
         config = configs[name]

@@ -26,7 +26,10 @@ class ValidationPart(NamedTuple):
 def validation_parts(
     inner: InnerStage, rows: SampledRows, ensemble: BoosterEnsemble, context: Context
 ) -> list[ValidationPart]:
-    """Under cross-validation each part gets boosters of its own. Otherwise the ranker's `ensemble` serves."""
+    """The validation queries, each part with boosters that did not learn from it.
+
+    Under cross-validation each part gets boosters of its own. Otherwise the ranker's `ensemble` serves.
+    """
     parts = []
     for number, queries in enumerate(inner.queries.validation):
         held_out = answerable(queries, inner.pipeline.catalogue)
@@ -37,9 +40,10 @@ def validation_parts(
             continue
         others = rows.joined(without=number)
         if others.labels.sum() >= MIN_TARGETS:
-            budget = context.budget.part(Shares.BOOSTERS / (len(inner.queries.validation) - number))
-            own = BoosterEnsemble.train(ensemble.config, ensemble.columns, others, context, budget, reports=False)
-            parts.append(ValidationPart(held_out, own))
+            parts_left = len(inner.queries.validation) - number
+            budget = context.budget.part(Shares.BOOSTERS / parts_left)
+            boosters = BoosterEnsemble.train(ensemble.config, ensemble.columns, others, context, budget, reports=False)
+            parts.append(ValidationPart(held_out, boosters))
     return parts
 
 
@@ -62,7 +66,8 @@ def rare_curve(inner: InnerStage, parts: Sequence[ValidationPart], metric: Metri
     rare_parts = []
     for held_out, ensemble in parts:
         queries = held_out.queries
-        rare_parts.append(Rarity.of(pipeline, queries, held_out.targets[:, None], inner.medians).is_rare[:, 0])
+        target_rarity = Rarity.of(pipeline, queries, held_out.targets[:, None], inner.medians)
+        rare_parts.append(target_rarity.is_rare[:, 0])
         items, scores = pipeline.rank(queries, ensemble)
         rarity = Rarity.of(pipeline, queries, items, inner.medians)
         for boost, own_gains in gains.items():
