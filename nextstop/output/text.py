@@ -2,27 +2,35 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tabulate import tabulate
 
 from datamodules.utils.terminal import printable
 
+if TYPE_CHECKING:
+    from datamodules.layout import Layout
+
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    texts = [[printable(str(cell)).replace("\n", r"\n") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in texts)
+    """Left-aligned columns. Each cell is shown as it is, but with its control characters escaped."""
+    cells = [[printable(str(cell)).replace("\n", r"\n") for cell in row] for row in rows]
+    return tabulate(cells, tablefmt="plain", disable_numparse=True, preserve_whitespace=True)
 
 
 def as_json(metrics: Mapping[str, Any]) -> str:
     return json.dumps(metrics, indent=1)
 
 
-def protocol(metrics: Mapping[str, Any]) -> str:
-    parts = [f"{metrics['queries']:,} queries" if "queries" in metrics else "nothing held out"]
+def heading(metrics: Mapping[str, Any]) -> str:
+    """One line on which model was scored, on what data, and how."""
+    parts = []
     if "split" in metrics:
         repeats = "allowed" if metrics["repeats"] == "allow" else "excluded"
-        parts = [f"split {metrics['split']} ({metrics['label']})", f"repeats {repeats}", *parts]
+        parts.append(f"split {metrics['split']} ({metrics['label']})")
+        parts.append(f"repeats {repeats}")
+    parts.append(f"{metrics['queries']:,} queries" if "queries" in metrics else "nothing held out")
     if "unseen_targets" in metrics:
         parts.append(f"{metrics['unseen_targets']:.2%} of targets unseen in training")
     return f"{metrics['model']} on {metrics['data']}: {', '.join(parts)}"
@@ -33,53 +41,69 @@ def evaluation(metrics: Mapping[str, Any]) -> str:
     official = [name for layout in _layouts() for name in layout.official_scores]
     names = [name for name in metrics if re.fullmatch(r"\w+@\d+", name) or name in official]
     names.sort(key=lambda name: name != metrics["metric"])
-    return f"{protocol(metrics)}\n{table([(name, f'{metrics[name]:.7f}') for name in names])}"
+    rows = [(name, f"{metrics[name]:.7f}") for name in names]
+    return f"{heading(metrics)}\n{table(rows)}"
 
 
 def score_columns(metrics: Mapping[str, Any]) -> list[str]:
-    chosen, k = metrics["metric"], metrics["metric"].partition("@")[2]
+    """The names of the scores that a leaderboard shows, the chosen metric first."""
+    chosen = metrics["metric"]
+    k = chosen.partition("@")[2]
     usual = [chosen, f"hr@{k}", f"ndcg@{k}", f"mrr@{k}", f"rare_{chosen}", f"coverage@{k}"]
     official = [name for layout in _layouts() for name in layout.leading_scores]
     return [name for name in dict.fromkeys([*usual, *official]) if name in metrics]
 
 
 def leaderboard(metrics: Mapping[str, Any]) -> str:
+    """The scores of a run's model, its members and the baselines, with notes on the fit."""
     if "leaderboard" not in metrics:
-        return "\n".join([protocol(metrics), *metrics["fallbacks"]])
-    chosen, names = metrics["metric"], score_columns(metrics)
-    rows: list[list[str]] = [["model", *names, f"lead in {chosen} (95%)"]]
+        return "\n".join([heading(metrics), *metrics["fallbacks"]])
+    columns = score_columns(metrics)
+    rows = [["model", *columns, f"lead in {metrics['metric']} (95%)"]]
     for name, row in metrics["leaderboard"].items():
-        lead = "" if row["role"] == "model" else "{:+.4f} to {:+.4f}".format(*row["lead_interval"])
-        rows.append(["  " * (row["role"] == "member") + name, *(f"{row['scores'][key]:.4f}" for key in names), lead])
-    return "\n".join([protocol(metrics), "", table(rows), "", *_findings(metrics)]).rstrip()
+        label = f"  {name}" if row["role"] == "member" else name
+        scores = [f"{row['scores'][column]:.4f}" for column in columns]
+        low, high = row["lead_interval"]
+        lead = "" if row["role"] == "model" else f"{low:+.4f} to {high:+.4f}"
+        rows.append([label, *scores, lead])
+    return "\n".join([heading(metrics), "", table(rows), "", *_notes(metrics)]).rstrip()
 
 
 def sweep(results: Mapping[str, Any]) -> str:
-    best, importances = results["best"], results["importances"]
-    rows = [
-        (key, value, f"{importances[key]:.2f}" if key in importances else "") for key, value in best["values"].items()
-    ]
-    heading = f"Trial {best['trial']} won, with {results['metric']} {best['inner_score']:.4f} on the inner fold."
-    return "\n\n".join([heading, table([("option", "value", "importance"), *rows]), leaderboard(results)])
+    """The winning trial, its option values, and its leaderboard."""
+    best = results["best"]
+    importances = results["importances"]
+    rows = [("option", "value", "importance")]
+    for key, value in best["values"].items():
+        importance = f"{importances[key]:.2f}" if key in importances else ""
+        rows.append((key, value, importance))
+    winner = f"Trial {best['trial']} won, with {results['metric']} {best['inner_score']:.4f} on the inner fold."
+    return "\n\n".join([winner, table(rows), leaderboard(results)])
 
 
-def _layouts() -> list[Any]:
-    from datamodules.layout import layouts  # which loads pandas, and `models` does without
+def _layouts() -> list["Layout"]:
+    from datamodules.layout import layouts  # imported late: it loads pandas, which `models` does not need
 
     return list(layouts().values())
 
 
-def _findings(metrics: Mapping[str, Any]) -> Iterator[str]:
+def _notes(metrics: Mapping[str, Any]) -> list[str]:
+    """The lines under a leaderboard."""
     facts = metrics["facts"]
-    yield from metrics.get("fallbacks", [])
-    yield from _listed("Blend weights", facts.get("weights", {}), ".4f")
-    yield from _listed("Recall of the candidates on an inner fold", facts.get("recall", {}), ".4f")
+    correlations = {}
     if "weights" in facts:
-        yield from _listed("Correlations", {f"{a} ~ {b}": value for a, b, value in metrics["correlations"]}, ".2f")
-    stages = {name: seconds for name, seconds in metrics["seconds"].items() if name.count("/") < 2}
-    yield from _listed("Seconds", {name: seconds for name, seconds in stages.items() if seconds >= 1}, ".0f")
+        correlations = {f"{first} ~ {second}": value for first, second, value in metrics["correlations"]}
+    outer_stages = {name: seconds for name, seconds in metrics["seconds"].items() if name.count("/") < 2}
+    slow_stages = {name: seconds for name, seconds in outer_stages.items() if seconds >= 1}
 
-
-def _listed(label: str, values: Mapping[str, float], style: str) -> Iterator[str]:
-    if values:
-        yield f"{label}: " + ", ".join(f"{name} {value:{style}}" for name, value in values.items())
+    notes = list(metrics.get("fallbacks", []))
+    for label, values, number_format in (
+        ("Blend weights", facts.get("weights"), ".4f"),
+        ("Recall of the candidates on an inner fold", facts.get("recall"), ".4f"),
+        ("Correlations", correlations, ".2f"),
+        ("Seconds", slow_stages, ".0f"),
+    ):
+        if values:
+            listed = ", ".join(f"{name} {value:{number_format}}" for name, value in values.items())
+            notes.append(f"{label}: {listed}")
+    return notes

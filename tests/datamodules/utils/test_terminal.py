@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 import nextstop
-from nextstop.output import text as display
+from nextstop.output.text import table
 from tests.support import CLI, clicks
 
 CODES = "\x1b]0;x\x07\r\x9b\u202e\u2066"
@@ -73,4 +73,4 @@ def test_pipes_and_files_keep_the_exact_ids(folder):
 
 
 def test_a_table_keeps_its_rows_and_columns():
-    assert display.table([("a\nb\x1b", 1), ("\udc9b", 2)]).splitlines() == [r"a\nb\x1b  1", r"\udc9b    2"]
+    assert table([("a\nb\x1b", 1), ("\udc9b", 2)]).splitlines() == [r"a\nb\x1b  1", r"\udc9b    2"]

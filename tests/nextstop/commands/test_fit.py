@@ -7,7 +7,7 @@ import pytest
 import nextstop
 from datamodules.synthetic import write_synthetic
 from nextstop import UsageError
-from nextstop.output import text as display
+from nextstop.output.text import leaderboard
 from nextstop.specs import load_spec
 from tests.support import clicks
 
@@ -78,7 +78,7 @@ def test_an_item_exists_from_its_date(tmp_path):
 def test_too_few_queries_give_no_score(capsys, tmp_path):
     run = fit("transitions", FRAME[FRAME["session_id"].isin(["s1", "s2", "s3"])], split="last", quiet=False)
     assert "No score is given" in capsys.readouterr().err
-    assert "ndcg@10" not in run.metrics and "not validated" in display.leaderboard(run.metrics)
+    assert "ndcg@10" not in run.metrics and "not validated" in leaderboard(run.metrics)
     assert len(run.recommend(["i4"], k=3)) == 3
     nextstop.report([run], tmp_path / "report.html")
 

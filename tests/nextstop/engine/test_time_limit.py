@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import nextstop
-from nextstop.output import text as display
+from nextstop.output.text import leaderboard
 from tests.support import clicks
 
 OLD = clicks()
@@ -31,7 +31,7 @@ def test_the_time_limit_is_kept():
     started = time.time()
     run = nextstop.fit("sasrec", FRAME, epochs=100_000, time_limit=0.1, quiet=True)
     assert time.time() - started < 15 and run.model.state.completed < 0.1
-    assert knows_the_whole_log(run) and "cut the training short" in display.leaderboard(run.metrics)
+    assert knows_the_whole_log(run) and "cut the training short" in leaderboard(run.metrics)
 
 
 @pytest.mark.parametrize("split", ["time", "folds", "none"])
@@ -40,7 +40,7 @@ def test_without_any_time_networks_are_skipped_and_counts_cover_the_log(model, s
     run = nextstop.fit(model, FRAME, split=split, folds=2, time_limit=1e-6, out=tmp_path / "run", quiet=True)
     assert knows_the_whole_log(nextstop.load(run.path))
     assert run.recommend(["i4"], k=3)["item_id"].isin(["i5", "i6", "i3"]).any()
-    assert ("so it was skipped" in display.leaderboard(run.metrics)) == (model != "transitions")
+    assert ("so it was skipped" in leaderboard(run.metrics)) == (model != "transitions")
 
 
 def test_a_network_whose_first_epoch_would_end_too_late_gives_up_and_the_report_says_so(tmp_path):
