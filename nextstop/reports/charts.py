@@ -8,39 +8,68 @@ import pandas as pd
 
 from nextstop.reports.findings import Findings
 
-MAX_BARS, MAX_CURVES = 20, 40
+MAX_BARS = 20
+MAX_CURVES = 40
+MAX_LEGEND_ENTRIES = 6
 COLOURS = ["#1f6feb", "#d9730d", "#8b949e", "#2da44e", "#8250df", "#cf222e", "#0e9aa7", "#9a6700"]
 
 
 class Chart(NamedTuple):
+    """One card of the report. `figure` is Plotly's JSON: `data` and `layout`."""
+
     title: str
     caption: str
     figure: dict[str, Any]
 
 
 def charts_of(findings: Findings) -> Iterator[Chart]:
-    """Those that the run has something for."""
-    metrics, metric, facts = findings.metrics, str(findings.metric), findings.metrics["facts"]
+    """Every chart for which the run or sweep has data."""
+    yield from _sweep_charts(findings)
+    yield from _training_charts(findings)
+    yield from _held_out_charts(findings)
+    yield from _model_charts(findings)
+
+
+def _sweep_charts(findings: Findings) -> Iterator[Chart]:
+    metric = str(findings.metric)
     if findings.trials is not None:
         yield Chart("Sweep history", f"Each trial's {metric} on the inner fold.", _history(findings.trials, metric))
-    if metrics.get("importances"):
-        yield Chart("Option importances", "Which options told good trials from bad.", _bars(metrics["importances"]))
-    if findings.curves is not None:
-        for name, title, caption in (
-            ("score", "Learning curves", f"{metric} on the inner fold, by which training stops."),
-            ("loss", "Training loss", "By epoch for a network, by tree for a booster."),
-        ):
-            if len(points := findings.curves[findings.curves["name"].str.endswith(name)]):
-                yield Chart(title, caption, _curves(points, metric if name == "score" else name))
-    if findings.queries is not None:
-        for column, title, axis in (
-            ("target_count", "Accuracy by item popularity", "training events of the true next item"),
-            ("history_length", "Accuracy by history length", "events in the history"),
-        ):
-            yield Chart(title, f"{metric} on the held-out queries.", _columns(findings.sliced(column), axis, metric))
-    if (exposure := findings.exposure()) is not None:
+    importances = findings.metrics.get("importances")
+    if importances:
+        yield Chart("Option importances", "Which options told good trials from bad.", _bars(importances))
+
+
+def _training_charts(findings: Findings) -> Iterator[Chart]:
+    curves = findings.curves
+    if curves is None:
+        return
+    metric = str(findings.metric)
+    scores = curves[curves["name"].str.endswith("score")]
+    if len(scores):
+        yield Chart("Learning curves", f"{metric} on the inner fold, by which training stops.", _curves(scores, metric))
+    losses = curves[curves["name"].str.endswith("loss")]
+    if len(losses):
+        yield Chart("Training loss", "By epoch for a network, by tree for a booster.", _curves(losses, "loss"))
+
+
+def _held_out_charts(findings: Findings) -> Iterator[Chart]:
+    if findings.queries is None:
+        return
+    metric = str(findings.metric)
+    for column, title, axis in (
+        ("target_count", "Accuracy by item popularity", "training events of the true next item"),
+        ("history_length", "Accuracy by history length", "events in the history"),
+    ):
+        yield Chart(title, f"{metric} on the held-out queries.", _columns(findings.scores_by(column), axis, metric))
+    exposure = findings.exposure()
+    if exposure is not None:
         caption = f"Where the top {findings.metric.k} go, beside where people really went next."
         yield Chart("Exposure of the long tail", caption, _columns(exposure, "items by popularity", "share"))
+
+
+def _model_charts(findings: Findings) -> Iterator[Chart]:
+    """What a ranker or a blend learned."""
+    facts = findings.metrics["facts"]
     for key, title, caption in (
         ("recall", "Recall of each source", "The share of inner-fold targets among its candidates."),
         ("importances", "Feature importances", "The features that the boosters lean on most."),
@@ -48,55 +77,74 @@ def charts_of(findings: Findings) -> Iterator[Chart]:
     ):
         if facts.get(key):
             yield Chart(title, caption, _bars(facts[key]))
-    if curve := facts.get("rare_curve"):
+    if facts.get("rare_curve"):
         caption = "What each adjustment.rare_boost gains on rarely seen items and costs overall, on the inner fold."
-        yield Chart("Rare items against overall accuracy", caption, _trade_off(pd.DataFrame(curve), metric))
-    if pairs := metrics.get("correlations"):
+        figure = _trade_off(pd.DataFrame(facts["rare_curve"]), str(findings.metric))
+        yield Chart("Rare items against overall accuracy", caption, figure)
+    if findings.metrics.get("correlations"):
         caption = "Of two members' scores. The lower it is, the more they add to each other."
-        yield Chart("Model correlations", caption, _bars({f"{a} ~ {b}": value for a, b, value in pairs}))
+        correlations = {f"{first} ~ {second}": value for first, second, value in findings.metrics["correlations"]}
+        yield Chart("Model correlations", caption, _bars(correlations))
 
 
-def _figure(traces: list[dict[str, Any]], x: str = "", y: str = "", **layout: Any) -> dict[str, Any]:
-    def axis(title: str) -> dict[str, Any]:
-        return {"title": {"text": title, "standoff": 8}, "automargin": True, "gridcolor": "#eaeef2", "zeroline": False}
-
-    look = {
+def _figure(traces: list[dict[str, Any]], x_title: str = "", y_title: str = "") -> dict[str, Any]:
+    """A figure in the report's common style."""
+    layout = {
         "colorway": COLOURS,
         "margin": {"l": 8, "r": 8, "t": 8, "b": 8},
         "font": {"family": "system-ui", "size": 12},
+        "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"},
+        "xaxis": _axis(x_title),
+        "yaxis": _axis(y_title),
     }
-    legend = {"legend": {"orientation": "h", "y": 1, "yanchor": "bottom"}}
-    axes = {"xaxis": axis(x) | layout.pop("xaxis", {}), "yaxis": axis(y) | layout.pop("yaxis", {})}
-    return {"data": traces, "layout": look | legend | axes | layout}
+    return {"data": traces, "layout": layout}
 
 
-def _text(name: object) -> str:
+def _axis(title: str) -> dict[str, Any]:
+    return {"title": {"text": title, "standoff": 8}, "automargin": True, "gridcolor": "#eaeef2", "zeroline": False}
+
+
+def _label(name: object) -> str:
     return escape(str(name), quote=False)
 
 
 def _bars(values: Mapping[str, float]) -> dict[str, Any]:
-    largest = sorted(values, key=values.__getitem__)[-MAX_BARS:]
-    trace = {"type": "bar", "orientation": "h", "y": list(map(_text, largest)), "x": [values[name] for name in largest]}
-    return _figure([trace], yaxis={"type": "category", "dtick": 1, "ticksuffix": " "})
+    """Horizontal bars for the largest values."""
+    names = sorted(values, key=lambda name: values[name])[-MAX_BARS:]
+    labels = [_label(name) for name in names]
+    lengths = [values[name] for name in names]
+    figure = _figure([{"type": "bar", "orientation": "h", "y": labels, "x": lengths}])
+    figure["layout"]["yaxis"] |= {"type": "category", "dtick": 1, "ticksuffix": " "}
+    return figure
 
 
-def _columns(table: pd.DataFrame, x: str, y: str) -> dict[str, Any]:
-    traces = [{"type": "bar", "name": _text(name), "x": list(table.index), "y": table[name].tolist()} for name in table]
-    return _figure(traces, x, y, xaxis={"type": "category"})
+def _columns(table: pd.DataFrame, x_title: str, y_title: str) -> dict[str, Any]:
+    """Vertical bars: a group for each row of the table, and a colour for each column."""
+    groups = list(table.index)
+    traces = [{"type": "bar", "name": _label(name), "x": groups, "y": table[name].tolist()} for name in table]
+    figure = _figure(traces, x_title, y_title)
+    figure["layout"]["xaxis"]["type"] = "category"
+    return figure
 
 
-def _curves(points: pd.DataFrame, y: str) -> dict[str, Any]:
-    points = points.assign(stage=(points["stage"] + " " + points["name"].str.rpartition(" ")[0]).str.strip())
-    stages = list(points.drop_duplicates(["stage", "step"], keep="last").groupby("stage", sort=False))[:MAX_CURVES]
-    traces = [{"name": _text(stage), "x": own["step"].tolist(), "y": own["value"].tolist()} for stage, own in stages]
-    return _figure(traces, "step", y, showlegend=len(traces) <= 6)
+def _curves(points: pd.DataFrame, y_title: str) -> dict[str, Any]:
+    """A line for each stage. Values with a prefix, as in `lightgbm loss`, get a line for each prefix."""
+    prefixes = points["name"].str.rpartition(" ")[0]
+    points = points.assign(line=(points["stage"] + " " + prefixes).str.strip())
+    points = points.drop_duplicates(["line", "step"], keep="last")  # a resumed fit may repeat a step
+    lines = list(points.groupby("line", sort=False))[:MAX_CURVES]
+    traces = [{"name": _label(name), "x": line["step"].tolist(), "y": line["value"].tolist()} for name, line in lines]
+    figure = _figure(traces, "step", y_title)
+    figure["layout"]["showlegend"] = len(traces) <= MAX_LEGEND_ENTRIES
+    return figure
 
 
 def _history(trials: pd.DataFrame, metric: str) -> dict[str, Any]:
+    """A point for each trial's score, and a line for the best so far."""
     scored = trials.dropna(subset="score")
     traces = [
-        {"name": state, "mode": "markers", "x": own["trial"].tolist(), "y": own["score"].tolist()}
-        for state, own in scored.groupby("state")
+        {"name": state, "mode": "markers", "x": group["trial"].tolist(), "y": group["score"].tolist()}
+        for state, group in scored.groupby("state")
     ]
     complete = scored[scored["state"] == "complete"]
     best = {"x": complete["trial"].tolist(), "y": complete["score"].cummax().tolist(), "line": {"shape": "hv"}}
@@ -104,6 +152,7 @@ def _history(trials: pd.DataFrame, metric: str) -> dict[str, Any]:
 
 
 def _trade_off(curve: pd.DataFrame, metric: str) -> dict[str, Any]:
+    """The score on rare targets against the overall score, with a point for each boost."""
     labels = {
         "text": [f"x{boost:g}" for boost in curve["rare_boost"]],
         "textposition": "top right",

@@ -4,20 +4,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from datamodules.errors import UsageError
 from datamodules.results.output_files import check_output, write_text
-from datamodules.validation.metrics import interval, score_interval
+from datamodules.validation.metrics import Metric, interval, score_interval
 from nextstop import __version__
-from nextstop.output import text as display
+from nextstop.output.text import score_columns
 from nextstop.reports.charts import charts_of
 from nextstop.reports.findings import Findings
 from nextstop.runs.input_files import files_of
 from nextstop.runs.run import Run
 
-SPLITS = {
+SPLIT_DESCRIPTIONS = {
     "time": "The last tenth of the events was held out, and everything was fitted on what came before. Each "
     "sequence that goes on after the cut gave one target.",
     "last": "Each sequence's last event was held out. Other sequences' later events were visible, so a live "
@@ -34,17 +35,7 @@ def report(runs: Sequence[str | Path | Run], out: str | Path) -> None:
     folders = [run.path if isinstance(run, Run) else Path(run) for run in runs]
     check_output(out, files_of(folders))
     all_findings = [Findings.of(folder) for folder in folders]
-    sections = [
-        {
-            "name": findings.name,
-            "metrics": findings.metrics,
-            "protocol": SPLITS[findings.metrics["split"] if "queries" in findings.metrics else "none"],
-            "columns": display.score_columns(findings.metrics),
-            "charts": list(charts_of(findings)),
-            "samples": list(findings.samples()),
-        }
-        for findings in all_findings
-    ]
+    sections = [_section(findings) for findings in all_findings]
     templates = Environment(loader=PackageLoader("nextstop.reports", "."), autoescape=True, undefined=StrictUndefined)
     page = templates.get_template("page.html").render(
         sections=sections, comparison=_comparison(all_findings), plotly=get_plotlyjs(), version=__version__
@@ -52,24 +43,52 @@ def report(runs: Sequence[str | Path | Run], out: str | Path) -> None:
     write_text(out, page)
 
 
+def _section(findings: Findings) -> dict[str, Any]:
+    """What the template shows of one run or sweep."""
+    metrics = findings.metrics
+    split = metrics["split"] if "queries" in metrics else "none"
+    return {
+        "name": findings.name,
+        "metrics": metrics,
+        "protocol": SPLIT_DESCRIPTIONS[split],
+        "columns": score_columns(metrics),
+        "charts": list(charts_of(findings)),
+        "samples": list(findings.samples()),
+    }
+
+
 def _comparison(all_findings: list[Findings]) -> list[dict[str, Any]]:
-    """The runs side by side. Those with the first one's very queries get a paired interval against it."""
+    """A row for each scored run. Those with the same queries as the first get a paired interval against it."""
     scored = [findings for findings in all_findings if findings.queries is not None]
-    rows, gains = [], []
-    for findings in scored if len(scored) > 1 else []:
-        assert findings.queries is not None
-        own = findings.queries[f"rank:{next(iter(findings.metrics['leaderboard']))}"]
-        gains.append(scored[0].metric.gains(own.to_numpy()))
-        first, run = scored[0].run, findings.run
-        same = first and run and (first.record.data, first.record.folds) == (run.record.data, run.record.folds)
+    if len(scored) < 2:
+        return []
+    first = scored[0]
+    first_gains = _gains(first, first.metric)
+    rows = []
+    for findings in scored:
+        gains = _gains(findings, first.metric)
+        is_paired = findings is not first and _share_queries(first, findings)
         rows.append(
             {
                 **{key: findings.metrics[key] for key in ("data", "split", "label", "repeats")},
                 "name": findings.name,
-                "metric": str(scored[0].metric),
-                "score": gains[-1].mean(),
-                "interval": score_interval(gains[-1]),
-                "lead": interval(gains[-1] - gains[0]) if same and len(gains) > 1 else None,
+                "metric": str(first.metric),
+                "score": gains.mean(),
+                "interval": score_interval(gains),
+                "lead": interval(gains - first_gains) if is_paired else None,
             }
         )
     return rows
+
+
+def _gains(findings: Findings, metric: Metric) -> np.ndarray:
+    """The main model's score on each held-out query."""
+    assert findings.queries is not None
+    main_model = next(iter(findings.metrics["leaderboard"]))
+    return metric.gains(findings.queries[f"rank:{main_model}"].to_numpy())
+
+
+def _share_queries(first: Findings, other: Findings) -> bool:
+    if first.run is None or other.run is None:
+        return False
+    return first.run.record.data == other.run.record.data and first.run.record.folds == other.run.record.folds
