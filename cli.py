@@ -10,167 +10,158 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import nextstop
 from datamodules.errors import UsageError
 from datamodules.options import DataOptions, Options
 from datamodules.utils.terminal import say, show
 from datamodules.utils.threads import using_threads
-from nextstop import __version__
-from nextstop.output import text as display
+from nextstop.output import text
 from nextstop.parallel.memory import is_out_of_memory, tune_process
-from nextstop.settings import Resources, Settings, ValidationSettings, parse_flags
+from nextstop.settings import Resources, Settings, ValidationSettings, flag_name, parse_flags
 
 if TYPE_CHECKING:
     from nextstop.runs.run import Run
     from nextstop.specs import Spec
 
-Arguments = argparse.Namespace
+HELP_SECTIONS = {DataOptions: "data", ValidationSettings: "validation", Resources: "resources"}
 
 
-def models(arguments: Arguments) -> None:
+def models(name: str | None) -> None:
     """List the models, or one model's options."""
-    from nextstop import specs
+    from nextstop.spec_help import describe_options
+    from nextstop.specs import descriptions, load_spec
 
-    if arguments.name:
-        rows = specs.describe_options(specs.load_spec(arguments.name).config)
-        show(display.table([(f"{key}={'null' if value is None else value}", text) for key, value, text in rows]))
+    if name:
+        options = describe_options(load_spec(name).config)
+        rows = [(f"{key}={'null' if value is None else value}", meaning) for key, value, meaning in options]
     else:
-        show(display.table(list(specs.descriptions().items())))
+        rows = list(descriptions().items())
+    show(text.table(rows))
 
 
-def fit(arguments: Arguments) -> None:
+def fit(out: Path | None, **options: Any) -> None:
     """Validate a model, refit it on all events and save the run."""
-    spec = _checked_spec(arguments)
+    spec = _checked_spec(**options)
 
-    from nextstop.commands import fit as fitting
-    from nextstop.runs import folder
+    from nextstop.runs.folder import default_folder
 
-    out = arguments.out or folder.free_name(spec.name, arguments.resume, arguments.overwrite)
-    given = _given(arguments, "items", "overrides", "epochs", "resume", "overwrite", Settings)
-    _show_run(fitting.fit(arguments.model, arguments.data, out=out, **given))
+    out = out or default_folder(spec.name, options["resume"], options["overwrite"])
+    _show_run(nextstop.fit(out=out, **options))
 
 
-def recommend(arguments: Arguments) -> None:
+def recommend(
+    run: Path, data: Path | None, history: str | None, k: int | None, format: str, out: Path | None, **options: Any
+) -> None:
     """Recommend what comes after each sequence, or after one history."""
     from datamodules.layout import submissions
     from datamodules.logs.log import SYNTHETIC_TRIPS
-    from nextstop.runs.run import load
 
-    run, data = load(arguments.run), arguments.data
-    if arguments.history is not None and data is not None:
+    loaded = nextstop.load(run)
+    if history is not None and data is not None:
         raise UsageError("Pass --data or --history, not both.")
-    if arguments.history is not None:
-        data = [
-            [item.strip() for row in csv.reader([arguments.history], skipinitialspace=True) for item in row if item]
-        ]
-    elif data is None and run.metrics["data"] != SYNTHETIC_TRIPS:
+    if history is None and data is None and loaded.metrics["data"] != SYNTHETIC_TRIPS:
         raise UsageError("Pass --data PATH or --history A,B,C.")
-    submission = submissions().get(arguments.format)
-    default_k = submission.width if submission else 10
-    k = default_k if arguments.k is None else arguments.k
-    run.top_lists(data, k, **_given(arguments, "allowed", "excluded", DataOptions)).write(
-        arguments.out, arguments.format
-    )
+    if k is None:
+        submission = submissions().get(format)
+        k = submission.width if submission else 10
+    histories = data if history is None else [_split_history(history)]
+    loaded.top_lists(histories, k, **options).write(out, format)
 
 
-def evaluate(arguments: Arguments) -> None:
+def evaluate(
+    run: Path | None,
+    data: Path | None,
+    recommendations: Path | None,
+    truth: Path | None,
+    metric: str | None,
+    out: Path | None,
+    **options: Any,
+) -> None:
     """Score a run on the last event of each sequence, or a file of recommendations against the answers."""
     from datamodules.results.output_files import write_text
 
-    if arguments.run and arguments.data and not (arguments.recommendations or arguments.truth):
-        from nextstop.runs.run import load
-
-        scores = load(arguments.run).evaluate(
-            arguments.data, **_given(arguments, "metric", "skip_trained", DataOptions)
-        )
-    elif arguments.recommendations and arguments.truth and not (arguments.run or arguments.data):
+    if run and data and not (recommendations or truth):
+        scores = nextstop.load(run).evaluate(data, metric, **options)
+    elif recommendations and truth and not (run or data):
         from nextstop.commands.evaluate import evaluate_files
 
-        for name in (name for name, value in _given(arguments, "skip_trained", DataOptions).items() if value):
-            raise UsageError(f"--{name.replace('_', '-')} is for --run and --data, not for --recommendations.")
-        scores = evaluate_files(arguments.recommendations, arguments.truth, arguments.metric)
+        misplaced = [name for name, value in options.items() if value]
+        if misplaced:
+            raise UsageError(f"{flag_name(misplaced[0])} is for --run and --data, not for --recommendations.")
+        scores = evaluate_files(recommendations, truth, metric)
     else:
         raise UsageError("Pass either --run and --data, or --recommendations and --truth.")
-    if arguments.out:
-        write_text(arguments.out, display.as_json(scores))
+    if out:
+        write_text(out, text.as_json(scores))
     else:
-        show(display.evaluation(scores))
+        show(text.evaluation(scores))
 
 
-def blend(arguments: Arguments) -> None:
+def blend(**options: Any) -> None:
     """Blend finished runs that share their data and folds."""
-    from nextstop.commands import blend as blending
-
-    _show_run(blending.blend(arguments.runs, **_given(arguments, "out", "weights", "overwrite")))
+    _show_run(nextstop.blend(**options))
 
 
-def sweep(arguments: Arguments) -> None:
+def sweep(out: Path, **options: Any) -> None:
     """Search a spec's space with Optuna. The same command resumes the study."""
-    _checked_spec(arguments)
-
-    from nextstop.commands import sweep as sweeping
-
-    names = ("trials", "out", "workers", "storage", "prune", "items", "overrides", "epochs")
-    given = _given(arguments, *names, Settings)
-    show(display.sweep(sweeping.sweep(arguments.model, arguments.data, **given)))
-    say(f"Saved the winner as {arguments.out / 'best.yaml'}")
+    _checked_spec(**options)
+    show(text.sweep(nextstop.sweep(out=out, **options)))
+    say(f"Saved the winner as {out / 'best.yaml'}")
 
 
-def report(arguments: Arguments) -> None:
+def report(runs: list[Path], out: Path) -> None:
     """Write one HTML file on runs or sweeps, which opens offline."""
-    from nextstop.reports.page import report
-
-    report(arguments.runs, arguments.out)
+    nextstop.report(runs, out)
 
 
-def serve(arguments: Arguments) -> None:
+def serve(run: Path, host: str, port: int, threads: int) -> None:
     """Answer recommendations over HTTP."""
-    from nextstop.runs.run import load
-
     try:
-        from nextstop.commands.serve import serve
+        from nextstop.commands.serve import serve_run
     except ImportError:
         raise UsageError('Serving needs the extra `serve`: pip install ".[serve]"') from None
-    with using_threads(arguments.threads):
-        serve(load(arguments.run), arguments.host, arguments.port)
+    with using_threads(threads):
+        serve_run(nextstop.load(run), host, port)
 
 
-def export(arguments: Arguments) -> None:
+def export(run: Path, out: Path) -> None:
     """Write a run's item vectors as Parquet, for a vector index."""
     from datamodules.results.output_files import write_parquet
-    from nextstop.runs.run import load
 
-    write_parquet(arguments.out, load(arguments.run).item_vectors())
+    write_parquet(out, nextstop.load(run).item_vectors())
 
 
-def inspect(arguments: Arguments) -> None:
+def inspect(data: Path | None, items: Path | None, **options: Any) -> None:
     """Show how a log is understood, and what matters for modelling it."""
     from datamodules.reading import read_log
     from nextstop.commands.inspect import audit
 
-    log = read_log(arguments.data, parse_flags(DataOptions, _given(arguments, DataOptions)), items=arguments.items)
-    show(display.table(list(audit(log).items())))
+    log = read_log(data, parse_flags(DataOptions, options), items=items)
+    show(text.table(list(audit(log).items())))
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Declares every flag. `execute` passes a command's flags to its function as keywords."""
     parser = _Parser(prog="nextstop", description="Predict what comes next in a sequence.")
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=nextstop.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(action: Callable[[Arguments], None], *groups: type[Options]) -> Callable[..., Any]:
-        sub = commands.add_parser(action.__name__, help=action.__doc__, description=action.__doc__)
-        sub.set_defaults(action=action)
-        sub.add_argument(
+    def command(action: Callable[..., None], *groups: type[Options]) -> Callable[..., Any]:
+        """Adds the command that calls `action`, with the flags of these groups. Returns its `add_argument`."""
+        subparser = commands.add_parser(action.__name__, help=action.__doc__, description=action.__doc__)
+        subparser.set_defaults(action=action)
+        subparser.add_argument(
             "--plugin", type=Path, action="append", default=[], metavar="FILE.py", help="Your own models or features."
         )
         for group in groups:
-            _add_flags(sub, group)
-        return sub.add_argument
+            _add_group(subparser, group)
+        return subparser.add_argument
 
     add = command(models)
     add("name", nargs="?", help="A model or spec file whose options to list.")
 
     add = command(fit, DataOptions, ValidationSettings, Resources)
-    _add_training(add)
+    _add_training_flags(add)
     add("--out", type=Path, metavar="RUN", help="The run folder. Default: runs/MODEL.")
     add("--resume", action="store_true", help="Go on from where an interrupted fit stopped.")
     add("--overwrite", action="store_true", help="Replace the run in --out, reusing the stages that are unchanged.")
@@ -199,7 +190,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--overwrite", action="store_true", help="Replace the run in --out.")
 
     add = command(sweep, DataOptions, ValidationSettings, Resources)
-    _add_training(add)
+    _add_training_flags(add)
     add("--trials", type=int, required=True, help="The study's total, earlier trials included.")
     add("--out", type=Path, required=True, metavar="DIR", help="The study's folder.")
     add("--workers", type=int, default=1, help="Processes that run trials side by side.")
@@ -225,30 +216,37 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def parse(argv: list[str] | None) -> Arguments:
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    """Parses a command line. KEY=VALUE overrides may stand anywhere between the flags."""
     parser = build_parser()
     arguments, rest = parser.parse_known_args(argv)
-    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest:  # overrides may stand between flags
+    if rest:
+        has_unknown_flag = any(word.startswith("-") for word in rest)
+        if has_unknown_flag or "overrides" not in arguments:
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
         arguments.overrides += rest
     return arguments
 
 
-def execute(arguments: Arguments) -> None:
-    if arguments.action in (recommend, evaluate, export, report) and arguments.out:
+def execute(arguments: argparse.Namespace) -> None:
+    """Checks that --out replaces no input, loads the plugins, and runs the command."""
+    options = vars(arguments).copy()
+    action = options.pop("action")
+    if action in (recommend, evaluate, export, report) and options["out"]:
         from datamodules.results.output_files import check_output
         from nextstop.runs.input_files import files_of
 
-        check_output(arguments.out, files_of(_inputs(arguments)))
-    if arguments.plugin:
+        check_output(options["out"], files_of(_input_paths(options)))
+    plugins = options.pop("plugin")
+    if plugins:
         from nextstop.plugins import load_plugins
 
-        load_plugins(arguments.plugin)
-    arguments.action(arguments)
+        load_plugins(plugins)
+    action(**options)
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Runs a command line and returns the exit status: 2 for a user's mistake, 1 for a failure."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     tune_process()
     try:
@@ -258,68 +256,75 @@ def main(argv: list[str] | None = None) -> int:
         return _fail("Interrupted.", 128 + signal.SIGINT)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 141  # 128 + SIGPIPE
+    except ChildProcessError as error:
+        return _fail(f"Error: {error}", 1)
     except (UsageError, OSError) as error:
-        return _fail(f"Error: {error}", 1 if isinstance(error, ChildProcessError) else 2)
+        return _fail(f"Error: {error}", 2)
     except Exception as error:
         if is_out_of_memory(error):
             return _fail("Error: out of memory. Try a smaller batch_size or width.", 1)
         raise
-    gc.freeze()  # spares the interpreter a last sweep over all those objects
+    gc.freeze()  # skips the slow garbage collection at exit
     return 0
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises `UsageError` where argparse would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 
-def _add_flags(parser: argparse.ArgumentParser, group: type[Options]) -> None:
-    """A flag for each field. The field's type checks the value later, for the command line and Python alike."""
-    section = parser.add_argument_group(
-        {DataOptions: "data", ValidationSettings: "validation", Resources: "resources"}[group]
-    )
+def _add_group(parser: argparse.ArgumentParser, group: type[Options]) -> None:
+    """Adds a flag for each field of the group.
+
+    Values stay text, or None if not given. `parse_flags` checks them once they are merged with a spec's `run` section.
+    """
+    section = parser.add_argument_group(HELP_SECTIONS[group])
     if group is DataOptions:
         section.add_argument(
             "--data", type=Path, metavar="PATH", help="A table, a file of lines, or a contest's folder."
         )
     for name, field in group.model_fields.items():
         action = "append" if field.default_factory is list else "store"
-        section.add_argument(
-            f"--{name.replace('_', '-')}", action=action, help=str(field.description).replace("%", "%%")
-        )
+        escaped_help = str(field.description).replace("%", "%%")
+        section.add_argument(flag_name(name), action=action, help=escaped_help)
 
 
-def _add_training(add: Callable[..., Any]) -> None:
+def _add_training_flags(add: Callable[..., Any]) -> None:
     add("--model", required=True, metavar="NAME|SPEC.yaml", help="See `models`.")
     add("--items", metavar="PATH", help="Attributes, text or vectors of the items.")
     add("--epochs", type=int, help="Train every network for so many epochs. Default: stop early.")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="Changes to the spec, such as train.learning_rate=0.001.")
 
 
-def _given(arguments: Arguments, *wanted: str | type[Options]) -> dict[str, Any]:
-    names = [name for entry in wanted for name in ([entry] if isinstance(entry, str) else entry.model_fields)]
-    return {name: getattr(arguments, name) for name in names}
+def _split_history(history: str) -> list[str]:
+    """The item ids in `A,B,C`. An id that holds a comma is quoted, as in CSV."""
+    cells = next(csv.reader([history], skipinitialspace=True))
+    return [cell.strip() for cell in cells if cell]
 
 
-def _inputs(arguments: Arguments) -> list[Path]:
-    """Every path on the command line but --out."""
-    given = [value for name, value in vars(arguments).items() if name != "out"]
-    values = [value for entry in given for value in (entry if isinstance(entry, list) else [entry])]
+def _input_paths(options: dict[str, Any]) -> list[Path]:
+    """Every path on the command line except --out."""
+    values = []
+    for name, value in options.items():
+        if name != "out":
+            values += value if isinstance(value, list) else [value]
     return [value for value in values if isinstance(value, Path)]
 
 
-def _checked_spec(arguments: Arguments) -> "Spec":
-    """A slip in the spec or the flags is reported before anything heavy loads."""
+def _checked_spec(model: str, overrides: list[str], **options: Any) -> "Spec":
+    """Loads the spec and checks the settings, so that a mistake is reported before the slow imports."""
     from nextstop.specs import load_spec
 
-    spec = load_spec(arguments.model, arguments.overrides)
-    parse_flags(Settings, spec.run, _given(arguments, Settings))
+    spec = load_spec(model, overrides)
+    parse_flags(Settings, spec.run, {name: options[name] for name in Settings.model_fields})
     return spec
 
 
 def _show_run(run: "Run") -> None:
-    show(display.leaderboard(run.metrics))
+    show(text.leaderboard(run.metrics))
     say(f"Saved the run in {run.path}")
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 __all__ = ["Run", "UsageError", "blend", "fit", "load", "report", "sweep"]
 
-_HOMES = {
+_MODULES = {
     "Run": "nextstop.runs.run",
     "UsageError": "datamodules.errors",
     "blend": "nextstop.commands.blend",
@@ -32,6 +32,6 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, which keeps the command line quick to start."""
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'nextstop' has no attribute {name!r}")
-    return pkgutil.resolve_name(f"{_HOMES[name]}:{name}")
+    return pkgutil.resolve_name(f"{_MODULES[name]}:{name}")

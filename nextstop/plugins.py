@@ -11,23 +11,27 @@ from datamodules.errors import UsageError
 
 
 class Plugin(NamedTuple):
+    """An imported plugin file."""
+
     module: ModuleType
     source: bytes
-    """As it was when it was imported."""
+    """The file's content at the time of the import."""
 
 
-loaded: dict[Path, Plugin] = {}
+loaded_plugins: dict[Path, Plugin] = {}
 """The plugins of this process."""
 
 
 def load_plugins(paths: Iterable[str | Path]) -> None:
     """Imports each file once. Its config classes and feature functions register themselves."""
-    for path in (Path(path).resolve() for path in paths):
-        if path in loaded:
+    for given in paths:
+        path = Path(given).resolve()
+        if path in loaded_plugins:
             continue
-        spec = importlib.util.spec_from_file_location(f"nextstop_plugin_{len(loaded)}_{path.stem}", path)
+        spec = importlib.util.spec_from_file_location(f"nextstop_plugin_{len(loaded_plugins)}_{path.stem}", path)
         if not path.is_file() or not spec or not spec.loader:
             raise UsageError(f"The plugin {path} is not a Python file.")
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[spec.name] = module
         spec.loader.exec_module(module)
-        loaded[path] = Plugin(module, path.read_bytes())
+        loaded_plugins[path] = Plugin(module, path.read_bytes())

@@ -42,20 +42,36 @@ class Resources(Options):
 
 
 class Settings(ValidationSettings, Resources, DataOptions):
+    """All the settings of `fit` and `sweep`."""
+
     def part(self, group: type[Parsed]) -> Parsed:
+        """The settings of one group, such as `Resources`."""
         return group(**{name: getattr(self, name) for name in group.model_fields})
 
 
+def flag_name(field: str) -> str:
+    """`time_limit` gives `--time-limit`."""
+    return "--" + field.replace("_", "-")
+
+
 def parse_flags(group: type[Parsed], *layers: Mapping[str, Any]) -> Parsed:
-    """Later layers win, and None means not given, and an empty text takes a setting back."""
-    for name in {name for layer in layers for name in layer} - group.model_fields.keys():
-        raise unknown("setting", str(name), group.model_fields)
-    given = {name: value for layer in layers for name, value in layer.items() if value is not None}
-    given = {name: value for name, value in given.items() if value not in ("", [""])}
+    """Merges layers of settings, such as a spec's and then the command line's, and validates the result.
+
+    A later layer wins. None means that a setting was not given, and "" resets it to its default.
+    """
+    merged = {}
+    for layer in layers:
+        for name, value in layer.items():
+            if name not in group.model_fields:
+                raise unknown("setting", str(name), group.model_fields)
+            if value is not None:
+                merged[name] = value
+    given = {name: value for name, value in merged.items() if value not in ("", [""])}
     if isinstance(given.get("where"), str):
         given["where"] = [given["where"]]
     try:
         return group(**given)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise UsageError(f"--{str(fault['loc'][0]).replace('_', '-')} {fault['input']}: {fault['msg']}.") from None
+        first = error.errors()[0]
+        flag = flag_name(str(first["loc"][0]))
+        raise UsageError(f"{flag} {first['input']}: {first['msg']}.") from None

@@ -11,6 +11,7 @@ Space = dict[str, BaseDistribution]
 
 
 def space_of(config: ModelConfig) -> Space:
+    """The distribution of each dotted key in the config's `search` section."""
     ranges = {key: limits for key, limits in config.search.items() if limits}
     if not ranges:
         raise UsageError('The spec has no search space. Add one, such as "search.dropout={low: 0.1, high: 0.6}".')
@@ -18,12 +19,13 @@ def space_of(config: ModelConfig) -> Space:
 
 
 def defaults_of(config: ModelConfig, space: Space) -> dict[str, Any]:
-    """The config's own values, for the keys whose range holds them."""
+    """The config's own values, for the keys whose range contains them."""
     values = {key: _value_at(config, key) for key in space}
-    return {key: value for key, value in values.items() if _holds(space[key], value)}
+    return {key: value for key, value in values.items() if _contains(space[key], value)}
 
 
 def extremes(distribution: BaseDistribution) -> list[Any]:
+    """The two bounds of a range, or all the choices."""
     if isinstance(distribution, FloatDistribution | IntDistribution):
         return [distribution.low, distribution.high]
     assert isinstance(distribution, CategoricalDistribution)
@@ -38,7 +40,7 @@ def _value_at(config: ModelConfig, key: str) -> Any:
 
 
 def _distribution(limits: Range, default: Any) -> BaseDistribution:
-    """Whole bounds mean whole numbers, unless the option itself is fractional."""
+    """Integer bounds give an integer distribution, unless the option's own value is a float."""
     if limits.choices:
         return CategoricalDistribution(limits.choices)
     assert limits.low is not None and limits.high is not None
@@ -47,7 +49,7 @@ def _distribution(limits: Range, default: Any) -> BaseDistribution:
     return FloatDistribution(limits.low, limits.high, log=limits.log)
 
 
-def _holds(distribution: BaseDistribution, value: Any) -> bool:
+def _contains(distribution: BaseDistribution, value: Any) -> bool:
     allowed = extremes(distribution)
     if isinstance(distribution, CategoricalDistribution):
         return value in allowed

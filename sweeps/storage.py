@@ -22,27 +22,29 @@ class Storage:
     """A study's storage, and a lock that all its workers share. The system frees the lock of one that is killed."""
 
     def __init__(self, folder: Path, url: str | None) -> None:
-        self.folder, self.url = folder, _parse(url) if url else None
+        self.folder = folder
+        self.url = _parse_url(url) if url else None
         self.backend: BaseStorage
-        with self.explained():
+        with self.explaining_errors():
             if self.url:
                 self._engine = create_engine(self.url, connect_args={"connect_timeout": 10}, pool_pre_ping=True)
                 with self.locked():  # two first workers would both create the tables
-                    self.backend = RDBStorage(self.url.render_as_string(False), {"pool_pre_ping": True})
+                    self.backend = RDBStorage(self.url.render_as_string(hide_password=False), {"pool_pre_ping": True})
             else:
-                journal = JournalFileBackend(str(folder / "journal.log"), FileLock(folder / "journal.lock"))  # type: ignore[arg-type]
+                lock = FileLock(folder / "journal.lock")
+                journal = JournalFileBackend(str(folder / "journal.log"), lock)  # type: ignore[arg-type]
                 self.backend = JournalStorage(journal)
 
     def __str__(self) -> str:
-        """Never with the password."""
+        """Where the study is stored, without the user and the password."""
         if not self.url:
             return str(self.folder / "journal.log")
-        return URL.create(
-            "postgresql", host=self.url.host, port=self.url.port, database=self.url.database
-        ).render_as_string()
+        public_url = URL.create("postgresql", host=self.url.host, port=self.url.port, database=self.url.database)
+        return public_url.render_as_string()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Holds the lock that all the study's workers share."""
         if self.url:
             with self._engine.begin() as connection:
                 connection.execute(text("select pg_advisory_xact_lock(:key)"), {"key": ADVISORY_LOCK})
@@ -52,18 +54,25 @@ class Storage:
                 yield
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def explaining_errors(self) -> Iterator[None]:
+        """Turns a database error into a one-line `UsageError` that shows no password."""
         try:
             yield
         except (SQLAlchemyError, StorageInternalError) as error:
-            cause = str(getattr(error, "orig", None) or error).splitlines()[0]
-            secrets = [self.url.password, self.url.query.get("password"), os.getenv("PGPASSWORD")] if self.url else []
-            for secret in filter(None, secrets):
-                cause = cause.replace(str(secret), "***")
+            driver_error = getattr(error, "orig", None) or error
+            cause = self._without_passwords(str(driver_error).splitlines()[0])
             raise UsageError(f"Cannot use the storage {self}: {cause}") from None
 
+    def _without_passwords(self, message: str) -> str:
+        if not self.url:
+            return message
+        for password in (self.url.password, self.url.query.get("password"), os.getenv("PGPASSWORD")):
+            if password:
+                message = message.replace(str(password), "***")
+        return message
 
-def _parse(text: str) -> URL:
+
+def _parse_url(text: str) -> URL:
     advice = "--storage takes postgresql://USER:PASSWORD@HOST/DATABASE, with any @ in the password written as %40."
     try:
         url = make_url(text)

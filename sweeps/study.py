@@ -10,7 +10,7 @@ import pandas as pd
 from optuna.trial import FrozenTrial, TrialState
 
 from datamodules.errors import UsageError
-from sweeps.liveness import beating, is_alive, sign
+from sweeps.liveness import heartbeat, is_alive, record_owner
 from sweeps.space import Space
 from sweeps.storage import Storage
 from zoo.budget import Budget
@@ -18,8 +18,9 @@ from zoo.budget import Budget
 KEPT_PERCENTILE = 25
 
 Report = Callable[[int, float], None]
+"""Takes an epoch and its score. It raises `optuna.TrialPruned` to prune the trial."""
 Objective = Callable[[int, Mapping[str, Any], Report], float]
-"""From a trial's number and values to its score. It reports each epoch's, and `Report` may raise to prune it."""
+"""Takes a trial's number, its option values and a `Report`, and returns the trial's score."""
 
 
 class TrialFailed(Exception):
@@ -31,6 +32,8 @@ class TrialCutShort(Exception):
 
 
 class Study:
+    """An Optuna study that several workers share, and that a later command can resume."""
+
     def __init__(self, storage: Storage, name: str, identity: Mapping[str, str], prune: bool = True) -> None:
         """`identity` holds fingerprints of what must stay the same for trials to be comparable."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -46,7 +49,9 @@ class Study:
             )
             if "identity" not in self.study.user_attrs:
                 self.study.set_user_attr("identity", dict(identity))
-        if changed := [part for part, mark in self.study.user_attrs["identity"].items() if identity.get(part) != mark]:
+        original = self.study.user_attrs["identity"]
+        changed = [part for part in original if identity.get(part) != original[part]]
+        if changed:
             raise UsageError(f"The study {name!r} was begun with another {' and '.join(changed)}. Use a new --out.")
 
     @property
@@ -56,6 +61,7 @@ class Study:
 
     @property
     def is_idle(self) -> bool:
+        """Whether no worker is running a trial."""
         return all(trial.state != TrialState.RUNNING for trial in self.trials)
 
     def work(
@@ -64,29 +70,30 @@ class Study:
         """Runs trials and yields each, until the study has `total` finished ones or the time is up."""
         while not budget.is_spent:
             with self.storage.locked():
-                self._bury_dead()
-                trials = [trial for trial in self.trials if trial.state != TrialState.WAITING]
-                trial = self._ask(space, defaults, seed) if len(trials) < total else None
+                self._interrupt_abandoned_trials()
+                states = [trial.state for trial in self.trials if trial.state != TrialState.WAITING]
+                trial = self._ask(space, defaults, seed) if len(states) < total else None
             if trial:
                 try:
                     yield self._run(trial, objective)
                 except TrialCutShort:
                     return
-            elif any(trial.state == TrialState.RUNNING for trial in trials):
-                time.sleep(0.2)  # its worker may yet die, and leave a place to fill
+            elif TrialState.RUNNING in states:
+                time.sleep(0.2)  # if that trial's worker dies, this one replaces the trial
             else:
                 return
 
     def best(self) -> FrozenTrial:
+        """The complete trial with the highest score."""
         complete = [trial for trial in self.trials if trial.state == TrialState.COMPLETE]
         if not complete:
             reasons = [trial.user_attrs["failure"] for trial in self.trials if "failure" in trial.user_attrs]
-            raise UsageError(
-                "No trial finished. " + (f"The first failure: {reasons[0]}" if reasons else "Allow more time.")
-            )
+            advice = f"The first failure: {reasons[0]}" if reasons else "Allow more time."
+            raise UsageError(f"No trial finished. {advice}")
         return max(complete, key=lambda trial: trial.value or 0.0)
 
     def table(self) -> pd.DataFrame:
+        """A row for each trial, as in `trials.csv`."""
         rows = [
             {
                 "trial": trial.number,
@@ -102,7 +109,7 @@ class Study:
         return pd.DataFrame(rows)
 
     def importances(self) -> dict[str, float]:
-        """Pruned trials count with their last score: often few others are left."""
+        """How much each option mattered. Pruned trials count with their last score, as often few others are left."""
         scored = [trial for trial in self.trials if trial.value is not None]
         if len({trial.value for trial in scored}) < 2:
             return {}
@@ -115,15 +122,17 @@ class Study:
             return {key: float(share) for key, share in optuna.importance.get_param_importances(copy).items()}
 
     def _ask(self, space: Space, defaults: Mapping[str, Any], seed: int) -> optuna.Trial:
+        """Starts the next trial. The first one tries the spec's own values."""
         # Seeded by the trial's number: a sampler with a fixed seed would replay its first draws on every resume.
         number = len(self.study.get_trials(deepcopy=False))
         self.study.sampler = optuna.samplers.TPESampler(seed=hash((seed, number)) % 2**32)
-        states = [trial.state for trial in self.trials if "defaults" in trial.user_attrs]
-        if not states:
+        default_trials = [trial for trial in self.trials if "defaults" in trial.user_attrs]
+        if not default_trials:
             self.study.enqueue_trial(dict(defaults), {"defaults": True})
-        is_first = all(state == TrialState.WAITING for state in states)
-        trial = self.study.ask({key: space[key] for key in (defaults if is_first else space)})
-        sign(trial)
+        is_first = all(trial.state == TrialState.WAITING for trial in default_trials)
+        keys = defaults if is_first else space
+        trial = self.study.ask({key: space[key] for key in keys})
+        record_owner(trial)
         return trial
 
     def _run(self, trial: optuna.Trial, objective: Objective) -> FrozenTrial:
@@ -132,9 +141,10 @@ class Study:
             if "defaults" not in trial.user_attrs and trial.should_prune():
                 raise optuna.TrialPruned
 
-        score, state = None, TrialState.COMPLETE
+        score = None
+        state = TrialState.COMPLETE
         try:
-            with beating(trial):
+            with heartbeat(trial):
                 score = objective(trial.number, trial.params, report)
         except optuna.TrialPruned:
             state = TrialState.PRUNED
@@ -142,17 +152,20 @@ class Study:
             trial.set_user_attr("failure", str(failure))
             state = TrialState.FAIL
         except BaseException:
-            self._interrupt(trial._trial_id)
+            self._interrupt(trial.number)
             raise
         return self.study.tell(trial, score, state, skip_if_finished=True)
 
-    def _bury_dead(self) -> None:
+    def _interrupt_abandoned_trials(self) -> None:
         for trial in self.trials:
             if trial.state == TrialState.RUNNING and not is_alive(trial):
-                self._interrupt(trial._trial_id)
+                self._interrupt(trial.number)
 
-    def _interrupt(self, trial_id: int) -> None:
+    def _interrupt(self, number: int) -> None:
+        """Fails an unfinished trial, and flags it so that it does not count towards the total."""
         backend = self.storage.backend
+        study_id = backend.get_study_id_from_name(self.study.study_name)
+        trial_id = backend.get_trial_id_from_study_id_trial_number(study_id, number)
         if not backend.get_trial(trial_id).state.is_finished():
             backend.set_trial_user_attr(trial_id, "interrupted", True)
             backend.set_trial_state_values(trial_id, TrialState.FAIL)

@@ -39,7 +39,9 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
         if language == "python":
             exec(block.replace("288_348", "500"), {})
         for words in commands_in(block):
-            arguments = cli.parse(words + ["--epochs", "1"] * (words[0] == "fit"))
+            if words[0] == "fit":
+                words += ["--epochs", "1"]
+            arguments = cli.parse(words)
             if language == "sh":
                 cli.execute(arguments)
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):

@@ -4,8 +4,10 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import yaml
 
 from datamodules.errors import UsageError
@@ -13,10 +15,10 @@ from datamodules.events import Events
 from datamodules.utils.hashing import hash64, keys_of
 from datamodules.validation.metrics import DEPTH, Metric
 from nextstop.engine.leaderboard import Leaderboard
-from nextstop.runs import folder as run_folder
+from nextstop.runs.folder import check_outside, writing
 from nextstop.runs.record import Record, facts_of, write_run
 from nextstop.runs.run import Run, load
-from nextstop.specs import dump_spec, load_spec
+from nextstop.specs import Spec, dump_spec, load_spec
 from ranking.blends.config import BlendConfig
 from ranking.blends.models import blend_of
 from ranking.blends.weights import Calibration, calibrated, learn_mix, weighted_sum
@@ -24,10 +26,11 @@ from zoo.contract import Model
 from zoo.store import Store
 from zoo.topk import Catalogue, Ranking
 
-PARTS = 5
+N_FOLDS = 5
+"""The held-out queries are cross-validated in this many folds."""
 
 Learner = Callable[[np.ndarray], tuple[dict[str, float], dict[str, Calibration]]]
-"""From rows of the held-out queries to weights and calibrations."""
+"""Learns each member's weight and calibration from the given rows of the held-out queries."""
 
 
 def blend(
@@ -39,8 +42,9 @@ def blend(
     """
     started = time.time()
     opened = [run if isinstance(run, Run) else load(run) for run in runs]
-    _check(opened, weights)
-    run_folder.check_outside(Path(out), [run.path for run in opened])
+    _check_arguments(opened, weights)
+    _check_compatible(opened)
+    check_outside(Path(out), [run.path for run in opened])
     first = opened[0]
     members = dict(zip(_names_of(opened), opened, strict=True))
     specs = {name: load_spec(run.path / "config.yaml") for name, run in members.items()}
@@ -48,63 +52,89 @@ def blend(
         members={name: spec.config for name, spec in specs.items()},
         weights=dict(zip(members, weights, strict=True)) if weights else None,
     )
+    model, leaderboard = _fit_and_score(members, config)
+    spec = dump_spec(config, _run_section(first, list(specs.values())))
+    with writing(Path(out), overwrite=overwrite) as folder:
+        Store(folder / "stages").save(model)
+        metrics = leaderboard.finish(folder) | _description(opened, model, started)
+        write_run(folder, _record(opened, config, model), spec, metrics, first.items, first.trained_hashes())
+    return Run(Path(out))
 
-    queries = first.held_out()[0]
-    queries = queries.loc[:, ~queries.columns.str.startswith("rank:")]
-    lists = {name: run.held_out()[1] for name, run in members.items()}
+
+def _fit_and_score(members: dict[str, Run], config: BlendConfig) -> tuple[Model, Leaderboard]:
+    """The blend as learned on all held-out queries, and a leaderboard with its cross-validated scores."""
+    first = next(iter(members.values()))
+    n_items = len(first.vocabulary)
+    queries = _held_out_queries(first)
+    rankings = {name: run.held_out()[1] for name, run in members.items()}
     uncalibrated = [name for name, run in members.items() if not run.model.probabilistic]
-    learn = partial(learn_mix, lists, queries["target"].to_numpy(), to_calibrate=uncalibrated, config=config)
-    shuffled = np.argsort(hash64(keys_of(queries["sequence_id"])))
+    learn = partial(learn_mix, rankings, queries["target"].to_numpy(), to_calibrate=uncalibrated, config=config)
+    shuffled_rows = np.argsort(hash64(keys_of(queries["sequence_id"])))
 
-    board = Leaderboard("blend", Metric.parse(first.metrics["metric"]), len(first.vocabulary))
-    board.queries.append(queries)
-    board.add("blend", "model", _cross_blended(lists, shuffled, learn, len(first.vocabulary)))
-    for name, ranking in lists.items():
-        board.add(name if name != "blend" else "blend (member)", "member", ranking)
+    leaderboard = Leaderboard("blend", Metric.parse(first.metrics["metric"]), n_items)
+    leaderboard.queries.append(queries)
+    leaderboard.add("blend", "model", _cross_validated(rankings, shuffled_rows, learn, n_items))
+    for name, ranking in rankings.items():
+        leaderboard.add("blend (member)" if name == "blend" else name, "member", ranking)
 
     models = {name: run.model for name, run in members.items()}
-    model = blend_of(models, *learn(shuffled), first.model.catalogue.counts)
-    run_section = yaml.safe_load((first.path / "config.yaml").read_bytes())["run"]
-    if any(spec.had_items for spec in specs.values()):
-        run_section["items"] = True
-    with run_folder.writing(Path(out), overwrite=overwrite) as folder:
-        Store(folder / "stages").save(model)
-        labels = [run.metrics["label"] for run in opened]
-        metrics = board.finish(folder) | {
-            **{key: first.metrics[key] for key in ("data", "split", "metric", "repeats", "seed")},
-            "model": "blend",
-            "label": "contest" if "contest" in labels else labels[0],
-            "facts": facts_of(model),
-            "seconds": {"total": time.time() - started},
-        }
-        record = _record(opened, config, model)
-        write_run(folder, record, dump_spec(config, run_section), metrics, first.items, first.trained_hashes())
-    return Run(Path(out))
+    weights, calibrations = learn(shuffled_rows)
+    return blend_of(models, weights, calibrations, first.model.catalogue.counts), leaderboard
+
+
+def _held_out_queries(run: Run) -> pd.DataFrame:
+    """The run's table of held-out queries, without the ranks that its own models gave the targets."""
+    queries, _ = run.held_out()
+    return queries.loc[:, ~queries.columns.str.startswith("rank:")]
 
 
 def _names_of(runs: list[Run]) -> list[str]:
     """The folders' names, numbered if two are alike."""
     names = [run.path.resolve().name for run in runs]
-    return names if len(set(names)) == len(names) else [f"{name}-{number}" for number, name in enumerate(names, 1)]
+    if len(set(names)) == len(names):
+        return names
+    return [f"{name}-{number}" for number, name in enumerate(names, 1)]
 
 
-def _cross_blended(lists: dict[str, Ranking], shuffled: np.ndarray, learn: Learner, n_items: int) -> Ranking:
-    """The blend's top lists, each part of the queries under what `learn` makes of the other parts."""
+def _cross_validated(rankings: dict[str, Ranking], shuffled_rows: np.ndarray, learn: Learner, n_items: int) -> Ranking:
+    """The blend's top lists, where each fold of the queries is blended with weights learned on the other folds."""
     # The stored lists are filtered already, and ties must not be broken by counts that include the targets.
     neutral = Catalogue(np.ones(n_items, int), np.ones(n_items, bool), repeats=True)
-    blended = Ranking.empty(len(shuffled), DEPTH)
-    for part in range(PARTS):
-        rows = shuffled[part::PARTS]
-        weights, calibrations = learn(np.delete(shuffled, np.s_[part::PARTS]))
-        own_lists = [calibrated(ranking.take(rows), calibrations.get(name)) for name, ranking in lists.items()]
-        summed = weighted_sum(own_lists, np.array(list(weights.values())) / sum(weights.values()))
+    blended = Ranking.empty(len(shuffled_rows), DEPTH)
+    for fold in range(N_FOLDS):
+        in_fold = slice(fold, None, N_FOLDS)
+        rows = shuffled_rows[in_fold]
+        weights, calibrations = learn(np.delete(shuffled_rows, in_fold))
+        lists = [calibrated(ranking.take(rows), calibrations.get(name)) for name, ranking in rankings.items()]
+        shares = np.array(list(weights.values())) / sum(weights.values())
+        summed = weighted_sum(lists, shares)
         no_histories = Events.from_lists([[]] * len(rows), n_items)
         blended.items[rows], blended.scores[rows] = neutral.best(no_histories, summed.items, summed.scores, DEPTH)
     return blended
 
 
+def _run_section(first: Run, specs: list[Spec]) -> dict[str, Any]:
+    """The `run` section of the first run's spec. It asks for an item table if any member had one."""
+    section = yaml.safe_load((first.path / "config.yaml").read_bytes())["run"]
+    if any(spec.had_items for spec in specs):
+        section["items"] = True
+    return section
+
+
+def _description(runs: list[Run], model: Model, started: float) -> dict[str, Any]:
+    """The part of `metrics.json` other than the scores."""
+    labels = [run.metrics["label"] for run in runs]
+    shared = {key: runs[0].metrics[key] for key in ("data", "split", "metric", "repeats", "seed")}
+    return shared | {
+        "model": "blend",
+        "label": "contest" if "contest" in labels else labels[0],
+        "facts": facts_of(model),
+        "seconds": {"total": time.time() - started},
+    }
+
+
 def _record(runs: list[Run], config: BlendConfig, model: Model) -> Record:
-    """The first run's, with the side columns of all."""
+    """The blend's record: that of the first run, with the side columns of all the runs."""
     first = runs[0].record
     columns = {name: column for run in runs for name, column in run.record.events.columns.items()}
     changes = {
@@ -119,21 +149,32 @@ def _record(runs: list[Run], config: BlendConfig, model: Model) -> Record:
     return first.model_copy(update=changes)
 
 
-def _check(runs: list[Run], weights: Sequence[float] | None) -> None:
+def _check_arguments(runs: list[Run], weights: Sequence[float] | None) -> None:
     if len(runs) < 2:
         raise UsageError("A blend needs at least two runs.")
-    if weights and (
-        len(weights) != len(runs) or not all(0 <= weight < np.inf for weight in weights) or not any(weights)
-    ):
+    if not weights:
+        return
+    in_range = all(0 <= weight < np.inf for weight in weights)
+    if len(weights) != len(runs) or not in_range or not any(weights):
         raise UsageError(f"--weights needs {len(runs)} numbers, one for each run: none negative, and not all 0.")
+
+
+def _check_compatible(runs: list[Run]) -> None:
+    """The runs must have been scored alike on the same held-out queries, and on enough of them."""
     first = runs[0]
-    if len(first.held_out()[0]) < 2 * PARTS:
-        raise UsageError(f"Too little data: a blend needs at least {2 * PARTS} held-out queries.")
+    if len(_held_out_queries(first)) < 2 * N_FOLDS:
+        raise UsageError(f"Too little data: a blend needs at least {2 * N_FOLDS} held-out queries.")
     for run in runs[1:]:
-        differences = {
-            "were fitted on different data": run.record.data != first.record.data,
-            "have different folds (see --split, --seed and --time-limit)": run.record.folds != first.record.folds,
-            "differ in --repeats": run.metrics["repeats"] != first.metrics["repeats"],
-        }
-        for difference in (text for text, holds in differences.items() if holds):
+        difference = _difference(first, run)
+        if difference:
             raise UsageError(f"{first.path} and {run.path} {difference}, so they cannot be blended.")
+
+
+def _difference(first: Run, other: Run) -> str | None:
+    if other.record.data != first.record.data:
+        return "were fitted on different data"
+    if other.record.folds != first.record.folds:
+        return "have different folds (see --split, --seed and --time-limit)"
+    if other.metrics["repeats"] != first.metrics["repeats"]:
+        return "differ in --repeats"
+    return None

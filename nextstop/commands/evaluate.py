@@ -16,26 +16,36 @@ from nextstop.settings import MAX_RECOMMENDATIONS
 
 
 def evaluate_files(recommendations: Path, truth: Path, metric: str | None = None) -> dict[str, Any]:
-    """An answer without recommendations is a miss."""
-    given, answers = read_recommendations(recommendations), read_truth(truth)
-    rows = pd.Index(answers["sequence_id"]).get_indexer(given["sequence_id"])
-    given, rows = given[rows >= 0], rows[rows >= 0]
+    """Scores the recommendations against the answers in `truth`. An answer without recommendations is a miss."""
+    given = read_recommendations(recommendations)
+    answers = read_truth(truth)
+    answer_rows = pd.Index(answers["sequence_id"]).get_indexer(given["sequence_id"])
+    given = given.assign(answer_row=answer_rows)[answer_rows >= 0]
     if not len(given):
         raise UsageError(f"No sequence id of {recommendations} stands in {truth}.")
     depth = int(given["rank"].max())
     if depth > MAX_RECOMMENDATIONS:
         raise UsageError(f"{recommendations} has ranks up to {depth:,}; the limit is {MAX_RECOMMENDATIONS:,}.")
-    if unanswered := len(answers) - len(np.unique(rows)):
-        say(f"{unanswered:,} of {len(answers):,} answers have no recommendations, and count as misses.")
-    vocabulary = Vocabulary.of(answers["item_id"])
-    items = np.full((len(answers), depth), NO_ITEM, np.int32)
-    items[rows, given["rank"].to_numpy() - 1] = vocabulary.encode(given["item_id"])
-    targets = vocabulary.encode(answers["item_id"])
-    if (items == NO_ITEM).all():
-        examples = f"{given['item_id'].iloc[0]!r} and {answers['item_id'].iloc[0]!r}"
-        say(f"No recommended item is among the answers. Do both files write ids alike? They begin with {examples}.")
-    chosen = Metric.parse(metric or ("ndcg@10" if depth >= 10 else f"hr@{depth}"))
+
+    items, targets = _encode(given, answers, depth)
+    default_metric = "ndcg@10" if depth >= 10 else f"hr@{depth}"
+    chosen = Metric.parse(metric or default_metric)
     scores = summarise(items, targets, chosen)
     for layout in layouts().values():
         scores |= layout.score_answers(items, targets, answers)
     return {**scores, "model": recommendations.name, "data": truth.name, "metric": str(chosen), "queries": len(answers)}
+
+
+def _encode(given: pd.DataFrame, answers: pd.DataFrame, depth: int) -> tuple[np.ndarray, np.ndarray]:
+    """Item codes: a row of `depth` recommendations for each answer, and its target. Warns of a poor match."""
+    rows = given["answer_row"].to_numpy()
+    unanswered = len(answers) - len(np.unique(rows))
+    if unanswered:
+        say(f"{unanswered:,} of {len(answers):,} answers have no recommendations, and count as misses.")
+    vocabulary = Vocabulary.of(answers["item_id"])
+    items = np.full((len(answers), depth), NO_ITEM, np.int32)
+    items[rows, given["rank"].to_numpy() - 1] = vocabulary.encode(given["item_id"])
+    if (items == NO_ITEM).all():
+        examples = f"{given['item_id'].iloc[0]!r} and {answers['item_id'].iloc[0]!r}"
+        say(f"No recommended item is among the answers. Do both files write ids alike? They begin with {examples}.")
+    return items, vocabulary.encode(answers["item_id"])

@@ -17,15 +17,15 @@ from datamodules.utils.threads import using_threads
 from datamodules.validation.metrics import MIN_SCORED
 from nextstop.engine.context import FitContext
 from nextstop.engine.job import Job
-from nextstop.engine.leaderboard import Leaderboard, within_time
+from nextstop.engine.leaderboard import Leaderboard, sample_within_budget
 from nextstop.engine.preparation import Problem, check_request, read_problem
 from nextstop.output.plan import plan_of
 from nextstop.output.progress import Monitor
 from nextstop.output.wandb_runs import Tracker, tracking
 from nextstop.parallel.cluster import Cluster, launched_rank
 from nextstop.parallel.launch import WorkerPool
-from nextstop.plugins import loaded as loaded_plugins
-from nextstop.runs import folder as run_folder
+from nextstop.plugins import loaded_plugins
+from nextstop.runs.folder import check_outside, writing
 from nextstop.runs.record import Record, facts_of, label_of, write_run
 from nextstop.runs.run import Run
 from nextstop.runs.trained_events import event_hashes
@@ -36,9 +36,9 @@ from zoo.contract import Model
 from zoo.store import Store
 
 BASELINES = ("transitions", "last_stop", "popularity")
-"""They stand beside the model in every leaderboard."""
-STAND_IN = "transitions"
-"""It answers for a model that has no time to train."""
+"""The models that every leaderboard shows beside the fitted one."""
+FALLBACK = "transitions"
+"""The model that replaces one that has no time to train."""
 
 
 def fit(
@@ -66,9 +66,9 @@ def fit(
         workers = _workers(settings.devices, stack)
         temporary = None if out else tempfile.TemporaryDirectory(prefix="nextstop-")
         path = Path(temporary.name, spec.name) if temporary else Path(str(out))
-        run_folder.check_outside(path, [data, items, *loaded_plugins, *_spec_files(model)])
+        check_outside(path, [data, items, *loaded_plugins, *_spec_files(model)])
         stack.enter_context(using_threads(settings.threads))
-        folder = stack.enter_context(run_folder.writing(path, resume, overwrite))
+        folder = stack.enter_context(writing(path, resume, overwrite))
 
         problem = read_problem(spec, settings, data, items)
         group = f"{path.name}-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -81,24 +81,24 @@ def fit(
         fitted = _Fit(problem, context, tracker, started).run()
     run = Run(path)
     run.model = fitted
-    run.keeps_alive = temporary
+    run.temporary_folder = temporary
     return run
 
 
 def _workers(devices: int | None, stack: ExitStack) -> WorkerPool:
     """Under torchrun or srun, every process but the first only serves that one, and ends here."""
-    rank = launched_rank()
-    if rank is None:
+    process_rank = launched_rank()
+    if process_rank is None:
         return WorkerPool(devices)
-    cluster = Cluster(rank)
-    if rank.rank:
+    cluster = Cluster(process_rank)
+    if process_rank.rank > 0:
         raise SystemExit(cluster.follow())
     stack.enter_context(cluster.leading())
     return cluster
 
 
 def _spec_files(model: str | Path) -> list[Path]:
-    """The user's own spec. A run's config.yaml is none, since the new run writes it again."""
+    """The user's spec file, if `model` is one. A run's config.yaml does not count: the new run rewrites it."""
     path = Path(model)
     return [path] if path.is_file() and path.name != "config.yaml" else []
 
@@ -111,7 +111,7 @@ class _Fit:
         self.context = context
         self.tracker = tracker
         self.started = started
-        self.board = Leaderboard(problem.spec.name, problem.protocol.metric, len(problem.log.vocabulary))
+        self.leaderboard = Leaderboard(problem.spec.name, problem.protocol.metric, len(problem.log.vocabulary))
         self.scored: list[Fold] = []
         """Each fold, with the queries that there was time to score."""
         self.validated: list[Model] = []
@@ -126,7 +126,7 @@ class _Fit:
                 self._validate(f"fold-{index + 1}", fold, share=1 / (len(folds) - index))
             else:
                 self._validate("validation", fold, Shares.VALIDATION)
-        scores = self.board.finish(self.context.job.folder) if folds else {}
+        scores = self.leaderboard.finish(self.context.job.folder) if folds else {}
         final = self._final_model(refit_seconds)
         self._write(final, scores)
         return final
@@ -149,16 +149,18 @@ class _Fit:
         context = self.context
         name = self.problem.spec.name
         self._start_tracking(name if stage == "validation" else f"{name}-{stage}")
-        model = self._fit_or_stand_in(stage, fold.visible, context.budget.part(Shares.FOLD_FIT * share))
+        model = self._fit_or_fall_back(stage, fold.visible, context.budget.part(Shares.FOLD_FIT * share))
         baselines = {
             baseline: context.fit(f"{stage}/{baseline}", load_spec(baseline).config, fold.visible)
             for baseline in BASELINES
             if baseline != name
         }
-        scored = within_time(fold, [model, *baselines.values()], context.budget.part(Shares.FOLD_SCORING * share))
+        scored = sample_within_budget(
+            fold, [model, *baselines.values()], context.budget.part(Shares.FOLD_SCORING * share)
+        )
         if len(scored.held_out) < len(fold.held_out):
             context.say(f"The time limit leaves room to score a sample of {len(scored.held_out):,} queries.")
-        scores = self.board.score_fold(self.problem.log, scored, model, baselines)
+        scores = self.leaderboard.score_fold(self.problem.log, scored, model, baselines)
         context.say(f"{stage}: {context.metric} {scores[str(context.metric)]:.4f}")
         if self.tracker:
             self.tracker.summarise(scores | {"facts": facts_of(model)})
@@ -174,15 +176,15 @@ class _Fit:
             budget = self.context.budget.at_least(refit_seconds)
             return self.context.fit("refit", self.validated[0].refit_config(), events, budget=budget, refit=True)
         self._start_tracking(self.problem.spec.name)
-        return self._fit_or_stand_in("fit", events, self.context.budget)
+        return self._fit_or_fall_back("fit", events, self.context.budget)
 
-    def _fit_or_stand_in(self, stage: str, events: Events, budget: Budget) -> Model:
+    def _fit_or_fall_back(self, stage: str, events: Events, budget: Budget) -> Model:
         try:
             return self.context.fit(stage, self.problem.spec.config, events, budget=budget)
         except OutOfTime:
-            notice = f"In {stage}, {STAND_IN} answers in place of the model, which had no time to train."
+            notice = f"In {stage}, {FALLBACK} answers in place of the model, which had no time to train."
             self.context.job.give_notice(notice)
-            return self.context.fit(stage, load_spec(STAND_IN).config, events)
+            return self.context.fit(stage, load_spec(FALLBACK).config, events)
 
     def _start_tracking(self, name: str) -> None:
         if self.tracker:
@@ -210,7 +212,7 @@ class _Fit:
         write_run(job.folder, self._record(final), spec, metrics, items, event_hashes(log.events))
 
     def _description(self, final: Model) -> dict[str, Any]:
-        """The part of `metrics.json` that is no score."""
+        """The part of `metrics.json` other than the scores."""
         problem = self.problem
         models = self.validated or [final]
         fallbacks = [

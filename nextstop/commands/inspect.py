@@ -1,5 +1,6 @@
 """What `inspect` shows: how a log was read, and what in it matters for modelling."""
 
+import math
 from typing import cast
 
 import numpy as np
@@ -16,14 +17,16 @@ from ranking.retrievers.config import TransitionsConfig
 from ranking.retrievers.transitions import Transitions
 from zoo.topk import Catalogue
 
-PROBE_EVENTS = 2_000_000
-"""The test of order uses about so many events, in whole sequences."""
-PROBE_K = 10
+ORDER_TEST_EVENTS = 2_000_000
+"""The test of whether order matters samples about this many events, in whole sequences."""
+ORDER_TEST_K = 10
+EXAMPLE_LENGTH = 8
 
 
 def audit(log: Log) -> dict[str, str]:
+    """The lines that `inspect` prints, by label."""
     events = log.events
-    return _reading(log) | _sizes(log) | _patterns(events) | _plan(events) | {"order": _order(events)}
+    return _reading(log) | _sizes(log) | _patterns(events) | _default_split(events) | {"order": _order(events)}
 
 
 def successor_hits(fold: Fold, k: int) -> np.ndarray:
@@ -32,27 +35,39 @@ def successor_hits(fold: Fold, k: int) -> np.ndarray:
     model.catalogue = Catalogue.of(fold.visible, repeats=True)
     model.count(fold.visible)
     items, scores = model.top_k(fold.held_out.queries, k)
-    return ((items == fold.held_out.targets[:, None]) & (scores > model.floor)).any(axis=1)
+    is_target = items == fold.held_out.targets[:, None]
+    is_successor = scores > model.floor  # the rest of a list is filled with popular items
+    return (is_target & is_successor).any(axis=1)
 
 
 def _reading(log: Log) -> dict[str, str]:
-    events, options = log.events, log.options
+    """How the file was read."""
+    events = log.events
+    options = log.options
     roles = {"sequence": options.sequence, "item": options.item, "time": options.time, "user": options.user}
     sides = [f"{name} ({column.kind})" for name, column in events.schema.columns.items() if name != TIME]
-    start = log.vocabulary.ids[events.items[: min(events.offsets[1], 8)]]
     shown = {
         "data": f"{log.name}: {log.form}" if log.form else log.name,
         "columns": ", ".join(f"{role} = {name!r}" for role, name in roles.items() if name),
         "side columns": ", ".join(sides),
         "item content": ", ".join(f"{name} ({rows.shape[1]} wide)" for name, rows in events.content.items()),
-        "times": _span(log),
-        "example": f"{log.sequence_ids[0]}: {', '.join(start)}{', ...' if events.offsets[1] > len(start) else ''}",
+        "times": _time_range(log),
+        "example": _example(log),
         "notes": " ".join(log.notes),
     }
     return {label: text for label, text in shown.items() if text}
 
 
-def _span(log: Log) -> str:
+def _example(log: Log) -> str:
+    """The start of the first sequence."""
+    items = log.events.items[: log.events.offsets[1]]
+    shown = list(log.vocabulary.ids[items[:EXAMPLE_LENGTH]])
+    if len(items) > EXAMPLE_LENGTH:
+        shown.append("...")
+    return f"{log.sequence_ids[0]}: {', '.join(shown)}"
+
+
+def _time_range(log: Log) -> str:
     events = log.events
     ends = np.array([events.times.min(), events.times.max()])
     if events.schema.clock == "date":
@@ -71,13 +86,15 @@ def _sizes(log: Log) -> dict[str, str]:
     sizes = {"events": len(events), "sequences": events.n_sequences, "items": len(counts), "queries": len(log.queries)}
     if USER in events.traits:
         sizes["users"] = len(np.unique(events.traits[USER]))
-    if unused := events.n_items - len(counts):
+    unused = events.n_items - len(counts)
+    if unused:
         sizes["items without events"] = unused
-    head = counts[: -(-len(counts) // 100)].sum() / len(events)
+    top_percent = counts[: math.ceil(len(counts) / 100)]
+    top_share = top_percent.sum() / len(events)
     return {label: f"{size:,}" for label, size in sizes.items()} | {
         "sequence length": f"{_spread(events.lengths)}; {np.mean(events.lengths == 1):.1%} have one event",
         "events per item": f"{_spread(counts)}; {np.mean(counts == 1):.1%} have one event",
-        "popularity": f"the top 1% of items have {head:.1%} of the events",
+        "popularity": f"the top 1% of items have {top_share:.1%} of the events",
     }
 
 
@@ -87,20 +104,22 @@ def _spread(values: np.ndarray) -> str:
 
 
 def _patterns(events: Events) -> dict[str, str]:
-    follows = events.positions[1:] > 0
-    again = np.count_nonzero(follows & (np.diff(events.items) == 0)) / len(events)
-    ever = events.repeats().sum() / len(events)
-    repeats = f"{ever:.1%} of events repeat an item of their sequence, {again:.1%} the one just before"
+    """How often items repeat, and how often neighbouring events share a time."""
+    has_previous = events.positions[1:] > 0
+    immediate = np.count_nonzero(has_previous & (np.diff(events.items) == 0)) / len(events)
+    anywhere = events.repeats().sum() / len(events)
+    repeats = f"{anywhere:.1%} of events repeat an item of their sequence, {immediate:.1%} the one just before"
     if not events.timed:
         return {"repeats": repeats}
-    tied = follows & (np.diff(events.times) == 0)
+    tied = has_previous & (np.diff(events.times) == 0)
     return {
-        "ties": f"{tied.sum() / max(follows.sum(), 1):.1%} of neighbours share a time",
+        "ties": f"{tied.sum() / max(has_previous.sum(), 1):.1%} of neighbours share a time",
         "repeats": repeats,
     }
 
 
-def _plan(events: Events) -> dict[str, str]:
+def _default_split(events: Events) -> dict[str, str]:
+    """What `fit` would hold out, and whether it would recommend repeats."""
     splitter = splitter_of(events)
     name = splitter.default
     folds = splitter.folds(name)
@@ -113,23 +132,32 @@ def _plan(events: Events) -> dict[str, str]:
 
 
 def _order(events: Events) -> str:
-    """Compares one simple predictor on the sequences as they are and shuffled."""
-    if len(events) > PROBE_EVENTS:
-        events = events.take(np.flatnonzero(hash64(events.keys) % len(events) < PROBE_EVENTS))
-    rows = np.lexsort((hash64(np.repeat(events.keys, events.lengths), events.positions), events.owners))
-    shuffled = events.gather(slice(None), rows, events.lengths)
-    real, chance = (successor_hits(_probe(version), PROBE_K) for version in (events, shuffled))
+    """Tests whether order matters: compares one simple predictor on the real sequences and on shuffled ones."""
+    if len(events) > ORDER_TEST_EVENTS:
+        is_sampled = hash64(events.keys) % len(events) < ORDER_TEST_EVENTS
+        events = events.take(np.flatnonzero(is_sampled))
+    real = successor_hits(_order_test_fold(events), ORDER_TEST_K)
+    shuffled = successor_hits(_order_test_fold(_shuffled(events)), ORDER_TEST_K)
     if not len(real):
         return "cannot be tested: too few sequences have two events"
-    error = np.sqrt((real.var() + chance.var()) / len(real))
-    verdict = "carries signal" if real.mean() - chance.mean() > 3 * error else "shows no clear signal"
+    standard_error = np.sqrt((real.var() + shuffled.var()) / len(real))
+    verdict = "carries signal" if real.mean() - shuffled.mean() > 3 * standard_error else "shows no clear signal"
     return (
-        f"{verdict}: the {PROBE_K} commonest successors of the last item find {real.mean():.4f} of the targets, "
-        f"and {chance.mean():.4f} once each sequence is shuffled"
+        f"{verdict}: the {ORDER_TEST_K} commonest successors of the last item find {real.mean():.4f} of the targets, "
+        f"and {shuffled.mean():.4f} once each sequence is shuffled"
     )
 
 
-def _probe(events: Events) -> Fold:
-    """Hiding the end of every short sequence would leave no pairs to count."""
+def _shuffled(events: Events) -> Events:
+    """Each sequence in a random but reproducible order."""
+    random_keys = hash64(np.repeat(events.keys, events.lengths), events.positions)
+    rows = np.lexsort((random_keys, events.owners))
+    return events.gather(slice(None), rows, events.lengths)
+
+
+def _order_test_fold(events: Events) -> Fold:
+    """Holds out each sequence's last event; or only some, if sequences are so short that no pairs would be left."""
     splitter = splitter_of(events)
-    return split_last(events, splitter.finished) if np.median(events.lengths) > 3 else splitter.inner_fold("folds")
+    if np.median(events.lengths) > 3:
+        return split_last(events, splitter.finished)
+    return splitter.inner_fold("folds")

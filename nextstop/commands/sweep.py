@@ -15,7 +15,6 @@ from datamodules.tables.formulas import as_csv
 from datamodules.utils.hashing import fingerprint
 from datamodules.utils.threads import using_threads
 from datamodules.validation.metrics import MIN_SCORED
-from nextstop import plugins as plugin_files
 from nextstop.engine.context import FitContext
 from nextstop.engine.job import Job
 from nextstop.engine.leaderboard import Leaderboard
@@ -24,6 +23,7 @@ from nextstop.engine.trials import STORAGE_VARIABLE, SweepPlan, run_trials, run_
 from nextstop.output.plan import trip_rules
 from nextstop.output.progress import Monitor
 from nextstop.output.wandb_runs import tracking
+from nextstop.plugins import loaded_plugins
 from nextstop.runs.record import FORMAT, SWEEP_RESULTS, label_of, read_versioned
 from nextstop.settings import Resources, Settings
 from nextstop.specs import Overrides, dump_spec, with_overrides
@@ -33,8 +33,9 @@ from sweeps.study import Study
 from zoo.budget import Budget, Shares
 from zoo.config import ModelConfig
 
-MARK = "study.json"
-MAX_TRIALS, MAX_WORKERS = 100_000, 256
+STUDY_FILE = "study.json"
+MAX_TRIALS = 100_000
+MAX_WORKERS = 256
 
 
 def sweep(
@@ -63,7 +64,7 @@ def sweep(
     budget = Budget.of_command(settings.time_limit, started)
     folder = Path(out).resolve()
     plan = SweepPlan(
-        name=_claim(folder),
+        name=_open_folder(folder),
         folder=folder,
         config=spec.config,
         protocol=protocol,
@@ -72,21 +73,16 @@ def sweep(
         trials=trials,
         prune=prune,
         budget=budget.part(Shares.TRIALS),
-        plugins=list(plugin_files.loaded),
+        plugins=list(loaded_plugins),
         quiet=quiet,
     )
     url = storage or os.environ.get(STORAGE_VARIABLE)
     study_storage = Storage(folder, url)
     monitor = Monitor(folder / "logs", quiet=quiet)
-    with using_threads(settings.threads), study_storage.explained(), monitor.running():
+    with using_threads(settings.threads), study_storage.explaining_errors(), monitor.running():
         study = Study(study_storage, plan.name, plan.identity, prune)
         inner = protocol.inner_fold(outer.visible)
-        for line in [*problem.log.notes, *trip_rules(spec.config, problem.log.events)]:
-            monitor.say(line)
-        monitor.say(
-            f"Plan: {trials} trials of {spec.name} on {problem.log.name}, "
-            f"by {protocol.metric} on an inner fold; in {study_storage}"
-        )
+        _announce(problem, trials, study_storage, monitor)
         trials_started = time.time()
         if workers == 1:
             run_trials(plan, study, inner)
@@ -96,7 +92,8 @@ def sweep(
 
         job = plan.job(monitor)
         winner = with_overrides(spec.config, study.best().params)
-        results = _score_outer(winner, problem, outer, FitContext.of(job, budget)) | _description(problem, study, job)
+        scores = _score_outer(winner, problem, outer, FitContext.of(job, budget))
+        results = scores | _description(problem, study, job)
         results["seconds"] = {"trials": trial_seconds, "total": time.time() - started}
         write_text(folder / "best.yaml", dump_spec(winner, problem.run_section()))
         write_text(folder / "trials.csv", as_csv(study.table()))
@@ -121,7 +118,7 @@ def _check_sweep(config: ModelConfig, settings: Settings, trials: int, workers: 
 
 
 def _outer_fold(problem: Problem) -> Fold:
-    """Of several folds only the first counts, because the trials see the others' targets."""
+    """The fold that scores the winner. Of several only the first is used: the trials see the others' targets."""
     outer = problem.protocol.folds(problem.log.events, problem.settings.folds)[0]
     n_queries = len(outer.held_out)
     if n_queries < MIN_SCORED:
@@ -140,28 +137,42 @@ def _identity(problem: Problem) -> dict[str, str]:
     }
 
 
-def _claim(folder: Path) -> str:
-    """The study's name: that of its folder when it began."""
-    if not (folder / MARK).exists():
-        if folder.exists() and (not folder.is_dir() or any(path.name != MARK for path in folder.iterdir())):
+def _open_folder(folder: Path) -> str:
+    """Makes the study's folder, unless it exists. Returns the study's name, which is the folder's original name."""
+    study_file = folder / STUDY_FILE
+    if study_file.exists():
+        return read_versioned(study_file)["name"]
+    if folder.exists():
+        # The same command in another process may have written the study file just now.
+        is_empty = folder.is_dir() and all(path == study_file for path in folder.iterdir())
+        if not is_empty:
             raise UsageError(f"{folder} exists and is not a sweep. Choose another --out.")
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / MARK).write_text(json.dumps({"format": FORMAT, "name": folder.name}))
-        return folder.name
-    return read_versioned(folder / MARK)["name"]
+    folder.mkdir(parents=True, exist_ok=True)
+    study_file.write_text(json.dumps({"format": FORMAT, "name": folder.name}))
+    return folder.name
+
+
+def _announce(problem: Problem, trials: int, storage: Storage, monitor: Monitor) -> None:
+    """Says what will be done."""
+    for line in [*problem.log.notes, *trip_rules(problem.spec.config, problem.log.events)]:
+        monitor.say(line)
+    monitor.say(
+        f"Plan: {trials} trials of {problem.spec.name} on {problem.log.name}, "
+        f"by {problem.protocol.metric} on an inner fold; in {storage}"
+    )
 
 
 def _score_outer(winner: ModelConfig, problem: Problem, outer: Fold, context: FitContext) -> dict[str, Any]:
-    """The winner beside the spec's defaults, on queries that no trial has seen."""
+    """Scores the winner and the spec's defaults on queries that no trial has seen."""
     best = context.fit("best", winner, outer.visible, budget=context.budget.part(Shares.WINNER), refit=True)
     defaults = context.fit("defaults", problem.spec.config, outer.visible, refit=True)
-    board = Leaderboard("best", context.metric, len(problem.log.vocabulary))
-    board.score_fold(problem.log, outer, best, {"defaults": defaults})
-    return board.finish(context.job.folder)
+    leaderboard = Leaderboard("best", context.metric, len(problem.log.vocabulary))
+    leaderboard.score_fold(problem.log, outer, best, {"defaults": defaults})
+    return leaderboard.finish(context.job.folder)
 
 
 def _description(problem: Problem, study: Study, job: Job) -> dict[str, Any]:
-    """The part of `sweep.json` that is no score."""
+    """The part of `sweep.json` other than the scores."""
     best = study.best()
     return {
         "format": FORMAT,

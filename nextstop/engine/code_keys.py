@@ -15,95 +15,101 @@ from types import CellType, CodeType, FunctionType, ModuleType
 import numpy as np
 
 from datamodules.utils.hashing import fingerprint
-from nextstop import plugins
+from nextstop.plugins import loaded_plugins
 from zoo.config import ModelConfig
 from zoo.contract import class_at
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = ("datamodules", "zoo", "ranking", "nextstop")
 LIBRARIES = ("numpy", "torch", "pytorch-lightning", "transformers", "lightgbm", "catboost")
-INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def code_key(config: ModelConfig) -> str:
-    """Covers the toolkit, its numeric libraries, the plugins, and all the user's code that the model reaches."""
-    named = [thing for thing in config.code() if not (isinstance(thing, str) and _is_toolkit(thing))]
-    reader = _UserCode()
-    roots = [*plugins.loaded.values(), *map(class_at, named)]
-    own = [text for thing in roots for text in reader.describe_root(thing)]
-    return fingerprint({}, toolkit_key(), *own)
+    """A fingerprint of the toolkit, its numeric libraries, the plugins, and all user code that the model reaches."""
+    roots: list[object] = list(loaded_plugins.values())
+    for reference in config.code():
+        is_built_in = isinstance(reference, str) and _is_toolkit(reference)
+        if not is_built_in:
+            roots.append(class_at(reference))
+    user_code = _UserCode()
+    texts = [text for root in roots for text in user_code.describe_root(root)]
+    return fingerprint({}, toolkit_key(), *texts)
 
 
 @cache
 def toolkit_key() -> str:
-    """Worked out once, because a process keeps the code that it imported."""
+    """A fingerprint of the toolkit and its libraries. It is cached, as a process keeps the code that it imported."""
     sources = [path for package in PACKAGES for path in sorted((ROOT / package).rglob("*.py"))]
     return fingerprint({}, *map(metadata.version, LIBRARIES), *map(_text_of, sources))
 
 
 class _UserCode:
-    """Describes classes, functions and modules, with all that they refer to, in words that do not vary by process.
+    """Describes classes, functions and modules, with all that they refer to, as text that is the same in every process.
 
     It reads the code in memory, since a notebook's has no file, and a file may have changed since it was imported.
     """
 
     def __init__(self) -> None:
         self.seen: dict[int, object] = {}
-        """It holds on to each thing, so that no later one gets the same id."""
+        """By id. The values are kept alive, so that their ids are not reused."""
 
-    def describe_root(self, thing: object) -> Iterator[str]:
-        """A model from an installed package of the user's counts by the text of its module."""
-        module = inspect.getmodule(thing)
+    def describe_root(self, value: object) -> Iterator[str]:
+        """Like `describe`, but a model from an installed package also counts by the source of its module."""
+        module = inspect.getmodule(value)
         if module and not _is_toolkit(module.__name__) and _is_installed(module.__name__):
             yield _text_of(Path(inspect.getfile(module)))
-        yield from self.describe(thing)
+        yield from self.describe(value)
 
-    def describe(self, thing: object) -> Iterator[str]:
-        if isinstance(thing, str | bytes | int | float | Path | None):
-            yield repr(thing)
-        elif isinstance(thing, np.ndarray | np.generic) and thing.dtype != object:
-            yield fingerprint({"": np.asarray(thing)})
-        elif isinstance(thing, set | frozenset):
-            yield from sorted("".join(self.describe(element)) for element in thing)
-        elif isinstance(thing, tuple):
-            yield from (text for element in thing for text in self.describe(element))
-        elif id(thing) not in self.seen:
-            self.seen[id(thing)] = thing
-            yield from (text for part in _parts_of(thing) for text in self.describe(part))
+    def describe(self, value: object) -> Iterator[str]:
+        """Texts for a value and, recursively, its parts. A mutable value is described only once."""
+        if isinstance(value, str | bytes | int | float | Path | None):
+            yield repr(value)
+        elif isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+            yield fingerprint({"": np.asarray(value)})
+        elif isinstance(value, set | frozenset):
+            yield from sorted("".join(self.describe(element)) for element in value)
+        elif isinstance(value, tuple):
+            for element in value:
+                yield from self.describe(element)
+        elif id(value) not in self.seen:
+            self.seen[id(value)] = value
+            for part in _parts_of(value):
+                yield from self.describe(part)
 
 
-def _parts_of(thing: object) -> list[object]:
-    """What decides how a thing behaves. A library's own classes and functions count by their names."""
-    match thing:
+def _parts_of(value: object) -> list[object]:
+    """What decides how a value behaves. A library's own classes and functions count by their names."""
+    match value:
         case list():
-            return thing
+            return value
         case dict():
-            return list(thing.items())
+            return list(value.items())
         case CodeType():
-            return [thing.co_code, thing.co_consts, thing.co_names, *_imported_by(thing)]
-        case FunctionType() if _is_users(thing.__module__):
-            used = [thing.__globals__.get(name) for name in _names_in(thing.__code__)]
-            return [thing.__code__, thing.__defaults__, thing.__kwdefaults__, thing.__closure__, *used]
+            return [value.co_code, value.co_consts, value.co_names, *_imported_by(value)]
+        case FunctionType() if _is_user_code(value.__module__):
+            used = [value.__globals__.get(name) for name in _names_in(value.__code__)]
+            return [value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__, *used]
         case CellType():
-            return [] if thing == CellType() else [thing.cell_contents]
-        case type() if _is_users(thing.__module__):
-            return [*thing.__bases__, *_members(thing)]
-        case ModuleType() if _is_users(thing.__name__):
-            return _members(thing)
+            return [] if value == CellType() else [value.cell_contents]
+        case type() if _is_user_code(value.__module__):
+            return [*value.__bases__, *_members(value)]
+        case ModuleType() if _is_user_code(value.__name__):
+            return _members(value)
         case property():
-            return [thing.fget]
+            return [value.fget]
         case cached_property():
-            return [thing.func]
+            return [value.func]
         case ModuleType():
-            return [thing.__name__]
+            return [value.__name__]
         case type():
-            return [thing.__module__, thing.__qualname__]
-        case _ if hasattr(thing, "__wrapped__"):  # such as a static method, or a function under a library's decorator
-            return [thing.__wrapped__]
+            return [value.__module__, value.__qualname__]
+        case _ if hasattr(value, "__wrapped__"):  # such as a static method, or a function under a library's decorator
+            return [value.__wrapped__]
         case FunctionType():
-            return [thing.__module__, thing.__qualname__]
+            return [value.__module__, value.__qualname__]
         case _:
-            return [type(thing), *_state_of(thing)]
+            return [type(value), *_state_of(value)]
 
 
 def _state_of(value: object) -> list[object]:
@@ -117,7 +123,7 @@ def _state_of(value: object) -> list[object]:
 
 
 def _members(owner: type | ModuleType) -> list[object]:
-    """Less what Python and pydantic keep there, such as the path of the file."""
+    """The attributes of a class or module, without dunder data such as `__file__`."""
     return [
         (name, value)
         for name, value in vars(owner).items()
@@ -126,28 +132,36 @@ def _members(owner: type | ModuleType) -> list[object]:
 
 
 def _names_in(code: CodeType) -> list[str]:
+    """The global and attribute names that the code uses, nested functions included."""
     inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)]
     return [*code.co_names, *inner]
 
 
 def _imported_by(code: CodeType) -> list[str]:
-    """The text of the user's modules that a function imports only when it runs."""
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME" and step.argval]
-    specs = [
-        importlib.util.find_spec(name.partition(".")[0])
-        for name in names
-        if name != "__main__" and not _is_toolkit(name)
-    ]
+    """The source of the user's modules that a function imports only when it runs."""
     texts = []
-    for spec in filter(None, specs):
-        folders = spec.submodule_search_locations or []
-        files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
-        files += [Path(spec.origin)] if spec.has_location and spec.origin and not folders else []
-        texts += [_text_of(file) for file in files if not str(file).startswith(INSTALLED)]
+    for instruction in dis.get_instructions(code):
+        module = instruction.argval
+        if instruction.opname != "IMPORT_NAME" or not module or module == "__main__" or _is_toolkit(module):
+            continue
+        files = _source_files(module.partition(".")[0])
+        texts += [_text_of(file) for file in files if not str(file).startswith(LIBRARY_FOLDERS)]
     return texts
 
 
-def _is_users(module: str | None) -> bool:
+def _source_files(name: str) -> list[Path]:
+    """The files of a top-level module or package, found without importing it."""
+    spec = importlib.util.find_spec(name)
+    if spec is None:
+        return []
+    if spec.submodule_search_locations:
+        return [file for folder in spec.submodule_search_locations for file in sorted(Path(folder).rglob("*.py"))]
+    if spec.has_location and spec.origin:
+        return [Path(spec.origin)]
+    return []
+
+
+def _is_user_code(module: str | None) -> bool:
     return not module or not (_is_toolkit(module) or _is_installed(module))
 
 
@@ -156,8 +170,11 @@ def _is_toolkit(module: str) -> bool:
 
 
 def _is_installed(module: str) -> bool:
+    """Whether the module belongs to the standard library or to an installed package."""
+    if module.partition(".")[0] in sys.stdlib_module_names:
+        return True
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module.partition(".")[0] in sys.stdlib_module_names or (module != "__main__" and file.startswith(INSTALLED))
+    return module != "__main__" and file.startswith(LIBRARY_FOLDERS)
 
 
 def _text_of(path: Path) -> str:

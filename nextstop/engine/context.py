@@ -14,10 +14,10 @@ from datamodules.events import Arrays, Events, Fold, HeldOut
 from datamodules.utils.arrays import save_arrays
 from datamodules.utils.hashing import fingerprint
 from datamodules.validation.metrics import Metric
-from nextstop import plugins
 from nextstop.engine.code_keys import code_key
 from nextstop.engine.job import Job
 from nextstop.parallel.launch import FitTask
+from nextstop.plugins import loaded_plugins
 from zoo.budget import Budget, Shares
 from zoo.config import ModelConfig
 from zoo.contract import Model, build
@@ -26,12 +26,12 @@ if TYPE_CHECKING:
     from pytorch_lightning import LightningDataModule, LightningModule
 
 EVENTS_WORTH_COLLECTING = 300_000
-"""With torch loaded, collecting garbage takes half a second."""
+"""Smaller fits skip the garbage collection, which takes half a second with torch loaded."""
 
 
 @dataclass(frozen=True)
 class FitContext:
-    """`zoo.contract.Context` for one stage, which describes the methods. `of` gives a command's outermost one."""
+    """The `zoo.contract.Context` of one stage. That protocol documents the methods."""
 
     job: Job
     seed: int
@@ -41,15 +41,16 @@ class FitContext:
     key: str = ""
     """A fingerprint of all that the stage's model depends on."""
     code: str = ""
-    """The part of that which stands for the code."""
+    """The fingerprint of the code, which is part of `key`."""
     validation: HeldOut | None = None
     refit: bool = False
-    """This fit finishes an epoch whatever the deadline."""
+    """Whether this fit must finish an epoch, even past the deadline."""
     shortfalls: list[str] = field(default_factory=list)
     """The stages within this fit that the deadline cut short or skipped."""
 
     @classmethod
     def of(cls, job: Job, budget: Budget = Budget()) -> "FitContext":  # noqa: B008
+        """The outermost context of a command."""
         return cls(job, job.protocol.seed, budget)
 
     @property
@@ -82,7 +83,7 @@ class FitContext:
         child = caller._child(name, config, events, validation)
         try:
             with self.job.lock(child.key):
-                model = child._finished_before() or child._fit_anew(config, events)
+                model = child._load_finished() or child._fit_and_save(config, events)
         except OutOfTime:
             self.shortfalls.append(child.stage)
             if config.distributed:
@@ -102,8 +103,8 @@ class FitContext:
         model = build(config)
         model.fit(events, self)
         model.state.seconds = round(time.time() - started, 2)
-        is_whole = model.state.completed >= 1 and not self.shortfalls
-        model.key = self.key if is_whole else self._cut_short_key
+        is_complete = model.state.completed >= 1 and not self.shortfalls
+        model.key = self.key if is_complete else self._cut_short_key
         return model
 
     def remember(self, name: str, inputs: list[str], compute: Callable[[], tuple[Arrays, bool]]) -> Arrays:
@@ -114,8 +115,8 @@ class FitContext:
             self._announce_reuse(key, stage)
             self.job.used.setdefault(key, stage)
             return load_file(store.folder / key / "arrays.safetensors")
-        arrays, is_whole = compute()
-        if is_whole:
+        arrays, is_complete = compute()
+        if is_complete:
             self.job.used.setdefault(key, stage)
             with store.writing(key) as folder:
                 save_arrays(arrays, folder / "arrays.safetensors")
@@ -124,11 +125,16 @@ class FitContext:
         return arrays
 
     def train(self, module: "LightningModule", data: "LightningDataModule", **options: Any) -> float:
-        from nextstop.engine.trainer import TrainingRun, train  # which loads torch
+        from nextstop.engine.trainer import TrainingRun, train  # imported late: it loads torch
 
-        scratch = self.job.scratch(self.key)
         run = TrainingRun(
-            self.stage, self.seed, self.budget, self.refit, scratch, self.job.workers.rank, self.job.listener
+            stage=self.stage,
+            seed=self.seed,
+            budget=self.budget,
+            must_finish_an_epoch=self.refit,
+            scratch=self.job.scratch(self.key),
+            rank=self.job.workers.rank,
+            listener=self.job.listener,
         )
         return train(module, data, run, **options)
 
@@ -142,7 +148,7 @@ class FitContext:
         self.job.listener.say(message)
 
     def _search_and_refit(self, name: str, config: ModelConfig, events: Events) -> Model:
-        """Makes the config's open choices, such as the epochs, on an inner fold."""
+        """Makes the config's open choices, such as the epochs, on an inner fold, then refits on all the events."""
         refit_seconds = (1 - Shares.SEARCH) * self.budget.seconds
         inner = self.job.protocol.inner_fold(events)
         if self.job.protocol.split == "folds":  # its inner fold holds out too little to be worth a refit
@@ -162,7 +168,8 @@ class FitContext:
         child = replace(self, stage=stage, code=code_key(config), validation=validation, shortfalls=[])
         return replace(child, key=child._key_of(*inputs))
 
-    def _finished_before(self) -> Model | None:
+    def _load_finished(self) -> Model | None:
+        """This stage's model, if an earlier fit stored it."""
         key = self.job.cut_short.get(self.key, self.key)
         if not self.job.store.fetch(key):
             return None
@@ -174,7 +181,8 @@ class FitContext:
         if key not in self.job.used:
             self.say(f"Reusing {stage}: an earlier fit finished it with the same code, settings and events.")
 
-    def _fit_anew(self, config: ModelConfig, events: Events) -> Model:
+    def _fit_and_save(self, config: ModelConfig, events: Events) -> Model:
+        """Fits this stage's model, in worker processes if it is a network and there are several devices."""
         job = self.job
         job.used.setdefault(self.key, self.stage)
         if config.distributed and not self.refit and self.budget.is_spent:
@@ -193,6 +201,7 @@ class FitContext:
 
     @property
     def _cut_short_key(self) -> str:
+        """The key of an incomplete model. It includes the deadline, so that no later command finds it."""
         return fingerprint({}, self.key, str(self.budget.deadline))
 
     def _task(self, config: ModelConfig) -> FitTask:
@@ -206,5 +215,5 @@ class FitContext:
             seed=self.seed,
             budget=self.budget,
             refit=self.refit,
-            plugins=list(plugins.loaded),
+            plugins=list(loaded_plugins),
         )

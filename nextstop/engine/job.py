@@ -22,16 +22,16 @@ class Job:
     store: Store
     workers: WorkerPool = field(default_factory=WorkerPool)
     scores_every_epoch: bool = False
-    """Even where the number of epochs is set, for a sweep to prune by."""
+    """Whether networks are validated even if their epochs are fixed, so that a sweep can prune them."""
     used: dict[str, str] = field(default_factory=dict)
     """The key of every stage so far, with its name."""
     cut_short: dict[str, str] = field(default_factory=dict)
-    """For each stage that the deadline cut short, the other key that it is kept under. No later job finds it there."""
+    """Maps the key of a stage that the deadline cut short to the key it is stored under, which no later job reuses."""
     notices: list[str] = field(default_factory=list)
-    """Where the fit fell short of its spec."""
+    """Messages on where the fit fell short of its spec."""
 
     def give_notice(self, message: str) -> None:
-        """Says it now, and again beside the scores and in the report."""
+        """Shows the message now, and keeps it for the leaderboard and the report."""
         self.notices.append(message)
         self.listener.say(message)
 
@@ -40,22 +40,24 @@ class Job:
         return self.folder / "scratch" / key
 
     def lock(self, key: str) -> FileLock:
-        """A sweep's worker that wants a stage waits for another that is fitting it."""
+        """The lock of a stage, which keeps two workers of a sweep from fitting it at once."""
         return FileLock(self.scratch(key).with_suffix(".lock"))
 
     def discard(self, stage: str) -> None:
         """Deletes a stage's model and checkpoints. Its parts stay, for other stages to share."""
-        for key in [key for key, name in self.used.items() if name == stage]:
+        keys = [key for key, name in self.used.items() if name == stage]
+        for key in keys:
             with self.lock(key):
                 self.store.delete(key)
                 shutil.rmtree(self.scratch(key), ignore_errors=True)
             del self.used[key]
 
     def seconds(self) -> dict[str, float]:
-        """Of each stage that is a model, and of the steps that it timed itself."""
+        """The duration of each stage that is a model, and of the steps that it timed itself."""
         seconds = {}
         for key, stage in self.used.items():
-            if state := self.store.state_of(key):
+            state = self.store.state_of(key)
+            if state:
                 seconds[stage] = state.seconds
                 seconds |= {f"{stage}/{step}": own for step, own in state.own_seconds.items()}
         return seconds

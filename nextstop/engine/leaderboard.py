@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from datamodules.events import Fold
+from datamodules.events import Fold, Queries
 from datamodules.layout import layout_of
 from datamodules.logs.log import Log
 from datamodules.utils.arrays import positions_in, save_arrays
@@ -21,101 +21,136 @@ from zoo.budget import Budget
 from zoo.contract import Model
 from zoo.topk import Ranking
 
-BARE = "on bare lists of items"
-SHOWN_HISTORY = 10
+SAVED_HISTORY_LENGTH = 10
 MIN_QUERIES = 2000
 
 
 def members_of(model: Model) -> Iterator[tuple[str, Model]]:
+    """A model's members at every depth, named by their path, such as `blend/sasrec`."""
     for name, member in model.members().items():
         yield name, member
-        yield from ((f"{name}/{inner}", part) for inner, part in members_of(member))
+        for inner_name, inner_member in members_of(member):
+            yield f"{name}/{inner_name}", inner_member
 
 
-def within_time(fold: Fold, models: list[Model], budget: Budget) -> Fold:
-    """The fold with as many of its queries as these models and their members can rank within the budget."""
+def sample_within_budget(fold: Fold, models: list[Model], budget: Budget) -> Fold:
+    """The fold with as many queries as there is time to rank. `models` are the main model, then the baselines."""
     seconds = budget.seconds
     if not budget.is_limited or len(fold.held_out) <= MIN_QUERIES:
         return fold
-    probe, everyone = sample(fold.held_out, MIN_QUERIES // 4), [*models, *dict(members_of(models[0])).values()]
-    if models[0].prefers():
-        everyone.append(models[0])
-    for model in everyone:  # a first call loads kernels and builds indexes
+    main = models[0]
+    to_time = [*models, *dict(members_of(main)).values()]
+    if main.prefers():  # it is scored a second time, without its optional fields
+        to_time.append(main)
+    probe = sample(fold.held_out, MIN_QUERIES // 4)
+    for model in to_time:  # a first call loads kernels and builds indexes
         model.top_k(probe.queries.take(slice(1)), 1)
     started = time.time()
-    for model in everyone:
+    for model in to_time:
         model.top_k(probe.queries, DEPTH)
     affordable = int(len(probe) * seconds / (time.time() - started))
     return Fold(fold.visible, sample(fold.held_out, max(affordable, MIN_QUERIES)))
 
 
 class Leaderboard:
+    """Collects each model's top lists fold by fold, and scores them over all folds."""
+
     def __init__(self, name: str, metric: Metric, n_items: int) -> None:
-        self.name, self.metric, self.n_items = name, metric, n_items
+        self.name = name
+        """The name of the main model."""
+        self.metric = metric
+        self.n_items = n_items
         self.rankings: dict[str, list[Ranking]] = defaultdict(list)
         self.roles: dict[str, str] = {}
+        """Of each row: model, variant, member or baseline."""
         self.queries: list[pd.DataFrame] = []
+        """A table of the held-out queries for each fold."""
         self.contest_scores: dict[str, dict[str, float]] = {}
 
     def score_fold(self, log: Log, fold: Fold, model: Model, baselines: Mapping[str, Model]) -> dict[str, float]:
         """Ranks a fold's queries with every model. Returns the main model's scores on this fold."""
-        queries, depth = fold.held_out.queries, max(*CUT_OFFS, self.metric.k)
-        rows = {self.name: ("model", model.top_k(queries, DEPTH))}
-        if model.prefers() and not model.needs():
-            rows[f"{self.name} {BARE}"] = "variant", model.top_k(queries.bare(), depth)
-        members = dict(members_of(model))
-        for role, others in (("member", members), ("baseline", baselines)):
-            for name, other in others.items():
-                if role == "member" or members.get(name) is not other:
-                    rows[name if name not in rows else f"{name} ({role})"] = role, other.top_k(queries, depth)
+        rows = self._rank_with_all(fold.held_out.queries, model, baselines)
         for name, (role, ranking) in rows.items():
             self.add(name, role, ranking)
             self.contest_scores[name] = layout_of(fold.visible).score_fold(ranking.items, fold)
-        shown = queries.history.newest(SHOWN_HISTORY)
-        table = {
-            "sequence_id": log.sequence_ids[positions_in(log.events.keys, shown.keys)],
-            "fold": len(self.queries) + 1,
-            "target": fold.held_out.targets,
-            "target_count": fold.visible.counts[fold.held_out.targets],
-            "history_length": queries.history.lengths,
-            "history": np.split(shown.items, shown.offsets[1:-1]),
-        }
-        self.queries.append(pd.DataFrame(table))
-        return self._scores(rows[self.name][1].items, self.queries[-1])
+        queries = _query_table(log, fold, fold_number=len(self.queries) + 1)
+        self.queries.append(queries)
+        _, main_ranking = rows[self.name]
+        return self._scores(main_ranking.items, queries)
 
     def add(self, name: str, role: str, ranking: Ranking) -> None:
+        """Adds one model's top lists for one fold."""
         self.roles[name] = role
         self.rankings[name].append(ranking)
 
     def finish(self, folder: Path) -> dict[str, Any]:
-        """Writes each query's top list and ranks, and returns the scores."""
-        table = pd.concat(self.queries, ignore_index=True)
-        whole = {name: Ranking.join(parts) for name, parts in self.rankings.items() if len(parts) == len(self.queries)}
+        """Writes each query's top list and ranks, and returns the scores of the models that ranked every fold."""
+        queries = pd.concat(self.queries, ignore_index=True)
+        n_folds = len(self.queries)
+        rankings = {name: Ranking.join(parts) for name, parts in self.rankings.items() if len(parts) == n_folds}
         self.rankings.clear()
-        ranks = {name: ranks_of(ranking.items, table["target"].to_numpy()) for name, ranking in whole.items()}
-        own = self.metric.gains(ranks[self.name])
-        rows = {}
-        for name, ranking in whole.items():
+        ranks = {name: ranks_of(ranking.items, queries["target"].to_numpy()) for name, ranking in rankings.items()}
+
+        rank_columns = {f"rank:{name}": values.astype(np.float32) for name, values in ranks.items()}
+        queries.assign(**rank_columns).to_parquet(folder / "held_out.parquet")
+        save_arrays(rankings[self.name]._asdict(), folder / "held_out.safetensors")
+
+        main_gains = self.metric.gains(ranks[self.name])
+        rows: dict[str, dict[str, Any]] = {}
+        for name, ranking in rankings.items():
             gains = self.metric.gains(ranks[name])
             rows[name] = {
                 "role": self.roles[name],
-                "scores": self._scores(ranking.items, table) | self.contest_scores.get(name, {}),
+                "scores": self._scores(ranking.items, queries) | self.contest_scores.get(name, {}),
                 "interval": score_interval(gains),
-                "lead_interval": interval(own - gains),
+                "lead_interval": interval(main_gains - gains),
             }
-        table.assign(**{f"rank:{name}": rank.astype(np.float32) for name, rank in ranks.items()}).to_parquet(
-            folder / "held_out.parquet"
-        )
-        save_arrays(whole[self.name]._asdict(), folder / "held_out.safetensors")
-        members = [name for name in whole if self.roles[name] == "member" and "/" not in name]
         return {
-            **self._scores(whole[self.name].items, table),
-            **self.contest_scores.get(self.name, {}),
-            "queries": len(table),
-            "unseen_targets": float((table["target_count"] == 0).mean()),
+            **rows[self.name]["scores"],
+            "queries": len(queries),
+            "unseen_targets": float((queries["target_count"] == 0).mean()),
             "leaderboard": rows,
-            "correlations": [[a, b, correlation(whole[a], whole[b])] for a, b in combinations(members, 2)],
+            "correlations": self._correlations(rankings),
         }
 
-    def _scores(self, items: np.ndarray, table: pd.DataFrame) -> dict[str, float]:
-        return summarise(items, table["target"].to_numpy(), self.metric, table["target_count"].to_numpy(), self.n_items)
+    def _rank_with_all(
+        self, queries: Queries, model: Model, baselines: Mapping[str, Model]
+    ) -> dict[str, tuple[str, Ranking]]:
+        """The role and the top lists of each row of the leaderboard, by the row's name."""
+        depth = max(*CUT_OFFS, self.metric.k)
+        rows = {self.name: ("model", model.top_k(queries, DEPTH))}
+        if model.prefers() and not model.needs():
+            rows[f"{self.name} on bare lists of items"] = ("variant", model.top_k(queries.bare(), depth))
+        members = dict(members_of(model))
+        other_baselines = {name: baseline for name, baseline in baselines.items() if members.get(name) is not baseline}
+        for role, models in (("member", members), ("baseline", other_baselines)):
+            for name, other in models.items():
+                unique_name = f"{name} ({role})" if name in rows else name
+                rows[unique_name] = (role, other.top_k(queries, depth))
+        return rows
+
+    def _correlations(self, rankings: dict[str, Ranking]) -> list[list[Any]]:
+        """`[name, name, correlation]` for each pair of the main model's direct members."""
+        members = [name for name in rankings if self.roles[name] == "member" and "/" not in name]
+        pairs = combinations(members, 2)
+        return [[first, second, correlation(rankings[first], rankings[second])] for first, second in pairs]
+
+    def _scores(self, items: np.ndarray, queries: pd.DataFrame) -> dict[str, float]:
+        targets = queries["target"].to_numpy()
+        target_counts = queries["target_count"].to_numpy()
+        return summarise(items, targets, self.metric, target_counts, self.n_items)
+
+
+def _query_table(log: Log, fold: Fold, fold_number: int) -> pd.DataFrame:
+    """A row for each held-out query, with its target and the end of its history."""
+    history = fold.held_out.queries.history
+    newest = history.newest(SAVED_HISTORY_LENGTH)
+    columns = {
+        "sequence_id": log.sequence_ids[positions_in(log.events.keys, newest.keys)],
+        "fold": fold_number,
+        "target": fold.held_out.targets,
+        "target_count": fold.visible.counts[fold.held_out.targets],
+        "history_length": history.lengths,
+        "history": np.split(newest.items, newest.offsets[1:-1]),
+    }
+    return pd.DataFrame(columns)

@@ -43,7 +43,7 @@ def check_request(
     flags: Mapping[str, Any],
     items: DataSource | None,
 ) -> tuple[Spec, Settings]:
-    """All that can be checked before the data is read."""
+    """Loads the plugins and the spec, and checks all that can be checked before the data is read."""
     load_plugins(plugins)
     spec = load_spec(model, overrides)
     if spec.had_items and items is None:
@@ -60,9 +60,11 @@ def check_request(
 
 
 def read_problem(spec: Spec, settings: Settings, data: DataSource | None, items: DataSource | None) -> Problem:
-    is_taken_back = isinstance(items, str) and not items
+    """Reads the log and chooses the protocol. `items=""` means no item table."""
+    if isinstance(items, str) and not items:
+        items = None
     columns = spec.config.columns()
-    log = read_log(data, settings.part(DataOptions), columns, items=None if is_taken_back else items)
+    log = read_log(data, settings.part(DataOptions), columns, items=items)
     protocol = RunProtocol.choose(log.events, settings)
     events = layout_of(log.events).for_split(log.events, protocol.split, columns)
     return Problem(spec, settings, replace(log, events=events), protocol)

@@ -11,7 +11,7 @@ from nextstop.settings import ValidationSettings
 
 
 class RunProtocol(Options):
-    """`ValidationSettings` with nothing left on auto. All of it bears on what a stage learns."""
+    """`ValidationSettings` with every automatic choice made. It is part of each stage's key."""
 
     split: SplitName
     metric: Metric
@@ -20,7 +20,7 @@ class RunProtocol(Options):
 
     @classmethod
     def choose(cls, events: Events, settings: ValidationSettings) -> Self:
-        """What the user left open is decided by the log and its layout."""
+        """Fills in the settings that the user left open, from the log and its layout."""
         splitter = splitter_of(events)
         split = settings.split or splitter.default
         if split == "time" and not events.timed:
@@ -45,13 +45,15 @@ class RunProtocol(Options):
         return folds
 
     def inner_fold(self, events: Events) -> Fold:
+        """A split of the training events, on which epochs and other choices are made."""
         return _usable(splitter_of(events, self.seed).inner_fold(self.split))
 
     def ranker_fold(self, events: Events) -> Fold:
+        """A split of the training events with many queries, for a ranker to learn from."""
         return _usable(splitter_of(events, self.seed).ranker_fold(self.split))
 
     def as_settings(self) -> dict[str, Any]:
-        """As the flags would say it."""
+        """The protocol as the values of the command line's flags."""
         repeats = "allow" if self.repeats else "exclude"
         return {"split": self.split, "metric": str(self.metric), "repeats": repeats, "seed": self.seed}
 

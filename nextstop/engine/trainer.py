@@ -29,7 +29,7 @@ CHECKPOINT = "last.ckpt"
 
 
 class TrainingRun(NamedTuple):
-    """The circumstances of one network's training."""
+    """What `train` needs to know about the stage that it trains."""
 
     stage: str
     seed: int
@@ -70,7 +70,7 @@ def train(
 
 
 def has_native_bf16() -> bool:
-    """Emulated bf16 is slower than fp32."""
+    """Whether the hardware computes in bf16. Where it is only emulated, fp32 is faster."""
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()
@@ -78,6 +78,7 @@ def has_native_bf16() -> bool:
 
 
 def _placement(rank: ProcessRank | None) -> dict[str, Any]:
+    """The Trainer's options for a single device, or for one worker of DDP."""
     if rank is None:
         return {"devices": 1, "plugins": [LightningEnvironment()]}
     strategy = DDPStrategy(cluster_environment=TorchElasticEnvironment(), broadcast_buffers=False)
@@ -86,7 +87,7 @@ def _placement(rank: ProcessRank | None) -> dict[str, Any]:
 
 @contextmanager
 def _quiet_lightning() -> Iterator[None]:
-    """Its advice on loaders and logging does not apply. The user's own Trainers keep theirs."""
+    """Silences Lightning's advice on loaders and logging, only within the block."""
     loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
@@ -106,18 +107,19 @@ class _Progress(Callback):
     def __init__(self, run: TrainingRun) -> None:
         self.run = run
         self.losses: list[torch.Tensor] = []
-        self.updated = 0.0
+        self.last_update = 0.0
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         # Dropout is seeded epoch by epoch, so a resumed fit draws what an unbroken one would.
-        torch.manual_seed(hash((self.run.seed, trainer.current_epoch, trainer.global_rank)) % 2**32)
+        epoch_seed = hash((self.run.seed, trainer.current_epoch, trainer.global_rank)) % 2**32
+        torch.manual_seed(epoch_seed)
         self.losses = []
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, output: Any, _: Any, index: int) -> None:
         if output and "loss" in output:
             self.losses.append(output["loss"])
-        if time.time() - self.updated > SECONDS_BETWEEN_UPDATES:
-            self.updated = time.time()
+        if time.time() - self.last_update > SECONDS_BETWEEN_UPDATES:
+            self.last_update = time.time()
             self.run.listener.progress(self.run.stage, index + 1, int(trainer.num_training_batches))
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
@@ -125,7 +127,8 @@ class _Progress(Callback):
             return
         epoch = trainer.current_epoch + 1
         values = {name: float(value) for name, value in trainer.callback_metrics.items()}
-        loss = float(trainer.strategy.reduce(torch.stack(self.losses).float().mean()))
+        device_loss = torch.stack(self.losses).float().mean()
+        loss = float(trainer.strategy.reduce(device_loss))
         if not math.isfinite(loss):
             raise Diverged(f"The loss became {loss} in epoch {epoch}. Lower the learning rate.")
         self.run.listener.report(self.run.stage, epoch, {"loss": loss, **values})
@@ -154,14 +157,19 @@ class _Deadline(Callback):
             self.completed = trainer.global_step / trainer.estimated_stepping_batches
 
     def _will_be_late(self, timed_steps: int, steps_left: float) -> bool:
+        """Whether the first epoch will overrun the budget at its pace so far. False while it is too early to tell."""
         spent = time.time() - self.first_step_ended
         if spent < Shares.FIRST_EPOCH_TRIAL * (spent + self.budget.seconds):
             return False
-        return steps_left * spent / max(timed_steps, 1) > self.budget.seconds
+        seconds_per_step = spent / max(timed_steps, 1)
+        return steps_left * seconds_per_step > self.budget.seconds
 
 
 class _KeepSignals(Callback):
-    """Lightning would end the process itself: with status 0 after SIGTERM, and even in a notebook after Ctrl-C."""
+    """Lets SIGTERM and Ctrl-C end training as they end any other code.
+
+    Lightning would exit the process itself: with status 0 after SIGTERM, and even in a notebook after Ctrl-C.
+    """
 
     def __init__(self) -> None:
         self.on_interrupt = signal.getsignal(signal.SIGINT)

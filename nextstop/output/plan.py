@@ -14,6 +14,7 @@ from zoo.networks.config import NetworkConfig
 
 
 def plan_of(spec: Spec, log: Log, protocol: RunProtocol, folds: list[Fold]) -> Iterator[str]:
+    """Lines on the data, and on what will be fitted and scored."""
     events = log.events
     yield f"Data: {log.name}: {len(events):,} events, {events.n_sequences:,} sequences, {events.n_items:,} items"
     yield from _outlying_times(events)
@@ -25,13 +26,17 @@ def plan_of(spec: Spec, log: Log, protocol: RunProtocol, folds: list[Fold]) -> I
 
 
 def trip_rules(config: ModelConfig, events: Events) -> Iterator[str]:
-    """Reversal and the cut of rare items, wherever they are on: both suit trips, and harm other logs."""
+    """Lines on which networks train on reversed sequences or drop rare items. Both suit trips, and harm other logs."""
     networks = list(_networks_in(config))
-    if reversing := {network.kind for network in networks if reverses(events, network)}:
+    reversing = {network.kind for network in networks if reverses(events, network)}
+    if reversing:
         yield f"Reversed copies of the sequences are trained on too, by {_listed(reversing)} (option `reverse`)."
-    limits = {(rare_limit(events, network), network.kind) for network in networks}
-    for limit in sorted({limit for limit, _ in limits if limit}):
-        kinds = {kind for own_limit, kind in limits if own_limit == limit}
+    kinds_by_limit: dict[int, set[str]] = {}
+    for network in networks:
+        limit = rare_limit(events, network)
+        if limit:
+            kinds_by_limit.setdefault(limit, set()).add(network.kind)
+    for limit, kinds in sorted(kinds_by_limit.items()):
         n_rare = np.count_nonzero((events.counts > 0) & (events.counts <= limit))
         yield (
             f"Rare items, {n_rare:,} with up to {limit} events each, are never recommended by {_listed(kinds)} "
@@ -50,7 +55,8 @@ def _steps(folds: list[Fold]) -> str:
 
 def _outlying_times(events: Events) -> Iterator[str]:
     start, end = events.time_range
-    if count := np.count_nonzero((events.times < start) | (events.times > end)):
+    count = np.count_nonzero((events.times < start) | (events.times > end))
+    if count:
         yield f"Events with a stray time, beyond an unusual silence: {count:,}. They are kept, but move no time window."
 
 

@@ -18,52 +18,64 @@ SECONDS_BETWEEN_LINES = 2.0
 
 
 class Listener(Protocol):
-    def report(self, stage: str, step: int, values: Mapping[str, float]) -> None: ...
+    """Receives the progress of a job's stages."""
 
-    def progress(self, stage: str, done: int, total: int) -> None: ...
+    def report(self, stage: str, step: int, values: Mapping[str, float]) -> None:
+        """Takes one point of a stage's curves, such as an epoch's loss."""
 
-    def say(self, message: str) -> None: ...
+    def progress(self, stage: str, done: int, total: int) -> None:
+        """Takes how many of a stage's steps are done."""
+
+    def say(self, message: str) -> None:
+        """Takes a message for the user."""
 
 
 class Monitor:
-    """Draws a bar on a terminal, and writes a line now and then anywhere else."""
+    """The `Listener` that keeps the logs. It draws a bar on a terminal, and prints a line now and then elsewhere."""
 
     def __init__(self, logs: Path, tracker: Tracker | None = None, quiet: bool = False) -> None:
         logs.mkdir(parents=True, exist_ok=True)
-        self.logs, self.tracker, self.quiet = logs, tracker, quiet
+        self.logs = logs
+        self.tracker = tracker
+        self.quiet = quiet
         console = Console(stderr=True)
-        texts = [TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[latest]}")]
-        columns = (texts[0], BarColumn(), TimeElapsedColumn(), texts[1])
-        self.bars = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+        self.display = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[latest]}", markup=False),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+        )
         self.draws = console.is_terminal and not quiet
-        self._bar: tuple[str, TaskID] | None = None
+        self._bar: TaskID | None = None
+        self._bar_stage = ""
         self._last_line = 0.0
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Removes the bar when the block ends."""
         try:
             yield
         finally:
-            if self._bar:
-                self.bars.stop()
+            if self._bar is not None:
+                self.display.stop()
 
     def report(self, stage: str, step: int, values: Mapping[str, float]) -> None:
-        with (self.logs / "curves.csv").open("a", newline="", encoding="utf-8") as file:
-            header = [] if file.tell() else [("stage", "step", "name", "value")]
-            rows = [(escaped_cell(stage), step, escaped_cell(name), value) for name, value in values.items()]
-            csv.writer(file).writerows([*header, *rows])
+        self._append_to_curves(stage, step, values)
         if self.tracker:
             self.tracker.log(stage, step, values)
         latest = f"{step}: " + ", ".join(f"{name} {value:.4f}" for name, value in values.items())
         if self.draws:
-            self.bars.update(self._task(stage), latest=printable(latest))
+            self.display.update(self._bar_of(stage), latest=printable(latest))
         elif not self.quiet and time.time() - self._last_line > SECONDS_BETWEEN_LINES:
             self._last_line = time.time()
             say(f"  {stage} {latest}")
 
     def progress(self, stage: str, done: int, total: int) -> None:
         if self.draws:
-            self.bars.update(self._task(stage), completed=done, total=total)
+            self.display.update(self._bar_of(stage), completed=done, total=total)
 
     def say(self, message: str) -> None:
         with (self.logs / "messages.txt").open("a", encoding="utf-8") as file:
@@ -71,10 +83,21 @@ class Monitor:
         if not self.quiet:
             say(message)
 
-    def _task(self, stage: str) -> TaskID:
-        if self._bar is None or self._bar[0] != stage:
-            if self._bar:
-                self.bars.remove_task(self._bar[1])
-            self.bars.start()
-            self._bar = stage, self.bars.add_task(printable(stage), total=None, latest="")
-        return self._bar[1]
+    def _append_to_curves(self, stage: str, step: int, values: Mapping[str, float]) -> None:
+        with (self.logs / "curves.csv").open("a", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file)
+            if file.tell() == 0:
+                writer.writerow(["stage", "step", "name", "value"])
+            for name, value in values.items():
+                writer.writerow([escaped_cell(stage), step, escaped_cell(name), value])
+
+    def _bar_of(self, stage: str) -> TaskID:
+        """The stage's bar, which replaces that of the stage before."""
+        if self._bar is not None:
+            if self._bar_stage == stage:
+                return self._bar
+            self.display.remove_task(self._bar)
+        self.display.start()
+        self._bar = self.display.add_task(printable(stage), total=None, latest="")
+        self._bar_stage = stage
+        return self._bar

@@ -5,15 +5,17 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from datamodules.errors import UsageError
 from datamodules.utils.terminal import say
 
+Mode = Literal["offline", "online"]
+
 UPLOAD_SECONDS = 60
 """How long the end of a job waits for W&B, unless WANDB_FINISH_TIMEOUT says otherwise. W&B's own wait has no end."""
 
-_cut_off: set[str] = set()
+_offline_groups: set[str] = set()
 """The groups that met an outage. Their later runs are offline, or each trial of a sweep would wait anew."""
 
 
@@ -27,7 +29,7 @@ def check_login(mode: str | None) -> None:
 
 
 def _has_login() -> bool:
-    """`wandb.login` cannot tell: it says no whenever the caller has a run open or WANDB_MODE is offline."""
+    """Whether W&B has a login. `wandb.login` wrongly says no if a run is open or WANDB_MODE is offline."""
     from wandb.errors import AuthenticationError
     from wandb.sdk import wandb_setup
     from wandb.sdk.lib.wbauth import authenticate_session
@@ -40,10 +42,13 @@ def _has_login() -> bool:
 
 
 class Tracker:
-    def __init__(self, mode: str, group: str, folder: Path) -> None:
-        project = os.environ.get("WANDB_PROJECT", "nextstop")
-        self.mode, self.group = mode, group
-        self.place: dict[str, Any] = {"project": project, "group": group, "dir": folder}
+    """The W&B runs of one group. After a failure of W&B it warns once, and records nothing more."""
+
+    def __init__(self, mode: Mode, group: str, folder: Path) -> None:
+        self.mode = mode
+        self.group = group
+        self.folder = folder
+        self.project = os.environ.get("WANDB_PROJECT", "nextstop")
         self.runs: list[Any] = []
         self.working = True
 
@@ -58,53 +63,71 @@ class Tracker:
                 self._open(name, config)
             except CommError as error:  # at the latest after W&B's init_timeout
                 say(f"W&B did not open the run, so it is recorded offline: {error}")
-                _cut_off.add(self.group)
+                _offline_groups.add(self.group)
                 self._open(name, config)
 
     def log(self, stage: str, step: int, values: Mapping[str, float]) -> None:
-        """Each stage has its own x-axis: W&B drops values whose global step is lower than an earlier one."""
+        """Logs one point of a stage's curves.
+
+        Each stage has its own x-axis, because W&B drops values whose global step is lower than an earlier one.
+        """
         if not self.working:
             return
         if stage.startswith(("fold-", "trial-")):  # these have runs of their own, whose curves should share charts
             stage = stage.partition("/")[2] or "fit"
         with self._guarded():
+            run = self.runs[-1]
             for name in values:
-                self.runs[-1].define_metric(f"{stage}/{name}", step_metric=f"{stage}/step")
-            self.runs[-1].log({f"{stage}/{name}": value for name, value in {**values, "step": step}.items()})
+                run.define_metric(f"{stage}/{name}", step_metric=f"{stage}/step")
+            point = {**values, "step": step}
+            run.log({f"{stage}/{name}": value for name, value in point.items()})
 
     def summarise(self, values: Mapping[str, Any], every_run: bool = False) -> None:
+        """Adds the values to the summary of the latest run, or of every run."""
         if not self.working:
             return
         with self._guarded():
-            for run in self.runs if every_run else self.runs[-1:]:
+            runs = self.runs if every_run else self.runs[-1:]
+            for run in runs:
                 run.summary.update(dict(values))
 
     def finish(self, failed: bool = False) -> None:
-        """Side by side, so that an outage costs one wait and not one for each fold."""
-        runs, self.runs = self.runs, []
+        """Ends all the runs in parallel, so that an outage costs one wait and not one for each fold."""
+        runs = self.runs
+        self.runs = []
         with ThreadPoolExecutor(max(1, len(runs))) as pool:
-            endings = [pool.submit(run.finish, exit_code=int(failed)) for run in runs]
-        late = [ending for ending in endings if isinstance(ending.exception(), TimeoutError)]
-        if late:
-            _cut_off.add(self.group)
-        if runs and self.group in _cut_off:
+            uploads = [pool.submit(run.finish, exit_code=int(failed)) for run in runs]
+        timed_out = [upload for upload in uploads if isinstance(upload.exception(), TimeoutError)]
+        if timed_out:
+            _offline_groups.add(self.group)
+        if runs and self.group in _offline_groups:
             say("The upload to W&B did not finish. `wandb sync` can send it later, from wandb/ in the output folder.")
-        for ending in endings:
-            if ending not in late:
+        for upload in uploads:
+            if upload not in timed_out:
                 with self._guarded():
-                    ending.result()
+                    upload.result()
 
     def _open(self, name: str, config: Mapping[str, Any]) -> None:
         import wandb
 
         seconds = float(os.environ.get("WANDB_FINISH_TIMEOUT") or UPLOAD_SECONDS)
         settings = wandb.Settings(console="off", finish_timeout=seconds, finish_timeout_raises=True)
-        mode = "offline" if self.group in _cut_off else self.mode
-        options = {"mode": mode, "reinit": "create_new", "settings": settings, **self.place}
-        self.runs.append(wandb.init(name=name, config=dict(config), **options))
+        mode: Mode = "offline" if self.group in _offline_groups else self.mode
+        run = wandb.init(
+            project=self.project,
+            group=self.group,
+            name=name,
+            config=dict(config),
+            dir=self.folder,
+            mode=mode,
+            reinit="create_new",
+            settings=settings,
+        )
+        self.runs.append(run)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
+        """Turns any error into one warning, and stops the tracking."""
         try:
             yield
         except Exception as error:
@@ -115,14 +138,15 @@ class Tracker:
 
 @contextmanager
 def tracking(
-    mode: str | None, group: str, folder: Path, orderly: tuple[type[Exception], ...] = ()
+    mode: Mode | None, group: str, folder: Path, expected: tuple[type[Exception], ...] = ()
 ) -> Iterator[Tracker | None]:
-    """An exception marks the runs as failed, unless it is an `orderly` way to end."""
-    tracker, failed = Tracker(mode, group, folder) if mode else None, True
+    """A tracker for the block, or None without a `mode`. Exceptions but the `expected` mark its runs as failed."""
+    tracker = Tracker(mode, group, folder) if mode else None
+    failed = True
     try:
         yield tracker
         failed = False
-    except orderly:
+    except expected:
         failed = False
         raise
     finally:

@@ -5,53 +5,26 @@ import json
 import os
 import socket
 import subprocess
-import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
-
-from pydantic import ConfigDict
+from typing import NamedTuple
 
 from datamodules.errors import Diverged, OutOfTime, UsageError
 from datamodules.events import Events, HeldOut
-from datamodules.options import Options
 from datamodules.utils.threads import thread_count
 from nextstop.engine.protocol import RunProtocol
 from nextstop.output.progress import Listener
-from nextstop.parallel.memory import tune_process
-from nextstop.plugins import load_plugins
-from nextstop.specs import register_kinds
+from nextstop.parallel.children import ChildTask, child_process
 from zoo.budget import Budget
 from zoo.config import Part
 
-ROOT = Path(__file__).resolve().parents[2]
-HANDOVER = "handover.json"
-LAUNCHER_VARIABLES = ("TORCHELASTIC_", "SLURM_", "GROUP_", "ROLE_")
+WORKER_ERRORS = {error.__name__: error for error in (UsageError, Diverged, OutOfTime)}
+"""The toolkit's exceptions that a worker can send back by name. Any other name is that of a built-in exception."""
 
 
-class Handover(Options):
-    """What a child process is told, through a file in the folder that it is started with."""
-
-    model_config = ConfigDict(allow_inf_nan=True, ser_json_inf_nan="constants")  # a budget may be infinite
-
-    plugins: list[Path]
-
-    def leave_in(self, folder: Path) -> None:
-        (folder / HANDOVER).write_text(self.model_dump_json(), "utf-8")
-
-    @classmethod
-    def found_in(cls, folder: Path) -> Self:
-        """Loads the plugins first, since the configs in it may be of their kinds."""
-        fields = json.loads((folder / HANDOVER).read_bytes())
-        load_plugins(fields["plugins"])
-        register_kinds()
-        return cls(**fields)
-
-
-class FitTask(Handover):
+class FitTask(ChildTask):
     """One network's fit, as a DDP worker gets it. The fields are those of its `FitContext` and `Job`."""
 
     config: Part
@@ -66,7 +39,7 @@ class FitTask(Handover):
 
 
 class ProcessRank(NamedTuple):
-    """A process among those of one fit."""
+    """A process's index among those of one fit, and their number: overall, and on its own machine."""
 
     rank: int
     size: int
@@ -74,12 +47,23 @@ class ProcessRank(NamedTuple):
     local_size: int
 
     def variables(self) -> dict[str, str]:
-        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
-        return dict(zip(names, map(str, (*self, self.rank // self.local_size)), strict=True))
+        """The environment variables that torchrun would set for this process."""
+        return {
+            "RANK": str(self.rank),
+            "WORLD_SIZE": str(self.size),
+            "LOCAL_RANK": str(self.local_rank),
+            "LOCAL_WORLD_SIZE": str(self.local_size),
+            "GROUP_RANK": str(self.rank // self.local_size),
+        }
 
     @classmethod
     def from_variables(cls) -> "ProcessRank":
-        return cls(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+        return cls(
+            rank=int(os.environ["RANK"]),
+            size=int(os.environ["WORLD_SIZE"]),
+            local_rank=int(os.environ["LOCAL_RANK"]),
+            local_size=int(os.environ["LOCAL_WORLD_SIZE"]),
+        )
 
 
 class WorkerPool:
@@ -91,6 +75,7 @@ class WorkerPool:
 
     @cached_property
     def size(self) -> int:
+        """How many processes train a network: `devices`, or else one for each GPU."""
         import torch
 
         gpus = torch.cuda.device_count()
@@ -99,57 +84,30 @@ class WorkerPool:
         return self.devices or max(gpus, 1)
 
     def run(self, task: FitTask, events: Events, validation: HeldOut | None, listener: Listener) -> None:
-        """Returns once the first worker has stored the model."""
+        """Fits the task's network in worker processes, and returns once the first has stored the model."""
         task.scratch.mkdir(parents=True, exist_ok=True)
         events.save(task.scratch / "events.safetensors")
         (task.scratch / "validation.safetensors").unlink(missing_ok=True)
         if validation is not None:
             validation.save(task.scratch / "validation.safetensors")
-        task.leave_in(task.scratch)
+        task.save(task.scratch)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         with ExitStack() as stack:
-            workers = [stack.enter_context(start) for start in self.starts(task.scratch, port)]
+            workers = [stack.enter_context(worker) for worker in self.local_workers(task.scratch, port)]
             supervise(workers, listener)
 
-    def starts(self, scratch: Path, port: int) -> list[AbstractContextManager[subprocess.Popen]]:
-        places = [ProcessRank(rank, self.size, rank, self.size) for rank in range(self.size)]
-        return [worker(scratch, place, "127.0.0.1", port) for place in places]
+    def local_workers(self, scratch: Path, port: int) -> list[AbstractContextManager[subprocess.Popen]]:
+        """The workers that this process runs. Each starts when its context is entered."""
+        ranks = [ProcessRank(index, self.size, index, self.size) for index in range(self.size)]
+        return [worker_process(scratch, rank, "127.0.0.1", port) for rank in ranks]
 
 
-def worker(scratch: Path, place: ProcessRank, host: str, port: int) -> AbstractContextManager[subprocess.Popen]:
-    threads = str(max(1, thread_count() // place.local_size))
-    meeting = {"MASTER_ADDR": host, "MASTER_PORT": str(port), "OMP_NUM_THREADS": threads}
-    return child("nextstop.parallel.worker", scratch, place.variables() | meeting, subprocess.PIPE)
-
-
-@contextmanager
-def child(
-    module: str, folder: Path, variables: dict[str, str], stdout: int | None = None
-) -> Iterator[subprocess.Popen]:
-    """Runs `python -m module folder`, which must call `become_child` first."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
-    path = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
-    # -P keeps the working folder, which may have a `datamodules` of its own, off the import path.
-    command, environment = [sys.executable, "-P", "-m", module, str(folder)], inherited | variables | path
-    with subprocess.Popen(
-        command, env=environment, stdin=subprocess.PIPE, stdout=stdout, text=True, start_new_session=True
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def become_child() -> None:
-    """Ends this process when its standard input closes, so that it never outlives its parent, even after a kill."""
-
-    def end_with_parent() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    tune_process()
+def worker_process(scratch: Path, rank: ProcessRank, host: str, port: int) -> AbstractContextManager[subprocess.Popen]:
+    """One DDP worker for the task in `scratch`. It meets the others at `host:port`."""
+    threads = max(1, thread_count() // rank.local_size)
+    variables = rank.variables() | {"MASTER_ADDR": host, "MASTER_PORT": str(port), "OMP_NUM_THREADS": str(threads)}
+    return child_process("nextstop.parallel.worker", scratch, variables, stdout=subprocess.PIPE)
 
 
 def supervise(workers: list[subprocess.Popen], listener: Listener | None) -> None:
@@ -162,11 +120,19 @@ def supervise(workers: list[subprocess.Popen], listener: Listener | None) -> Non
 
     for process in workers:
         threading.Thread(target=end_all_if_fails, args=[process], daemon=True).start()
-    errors: dict[str, Callable[[str], Exception]] = {kind.__name__: kind for kind in (UsageError, Diverged, OutOfTime)}
     for process in workers:
-        for method, *arguments in map(json.loads, process.stdout or []):
-            if method == "raise":
-                raise (errors.get(arguments[0]) or getattr(builtins, arguments[0]))(arguments[1])
-            getattr(listener, method)(*arguments)
-    if any(statuses := [process.wait() for process in workers]):
+        for line in process.stdout or []:
+            _handle_message(line, listener)
+    statuses = [process.wait() for process in workers]
+    if any(statuses):
         raise ChildProcessError(f"A training process failed; the exit statuses were {statuses}.")
+
+
+def _handle_message(line: str, listener: Listener | None) -> None:
+    """Acts on a line from a worker's `Relay`: calls the listener's method, or raises the worker's error."""
+    method, *arguments = json.loads(line)
+    if method == "raise":
+        name, message = arguments
+        error_type = WORKER_ERRORS.get(name) or getattr(builtins, name)
+        raise error_type(message)
+    getattr(listener, method)(*arguments)

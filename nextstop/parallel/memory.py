@@ -5,14 +5,17 @@ import ctypes
 import gc
 import platform
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+# The numbers of mallopt's parameters, from glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+
 OUT_OF_MEMORY_WORDS = ("can't allocate memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
 def tune_process() -> None:
-    """For processes that are the toolkit's own. A program that imports it keeps its settings."""
+    """Tunes the garbage collector and malloc for speed. Only the toolkit's own processes call it."""
     gc.set_threshold(100_000)  # importing torch makes a million objects, and no garbage
-    atexit.register(gc.freeze)  # nor is there a point in looking for any on the way out
+    atexit.register(gc.freeze)  # skips the garbage collection at exit
     # glibc hands a step's large temporaries back to the kernel, and the page faults cost more than the arithmetic.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -21,6 +24,7 @@ def tune_process() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for it on a GPU, but a CPU, CUDA itself and cuBLAS say so only in words."""
-    named = type(error).__name__ == "OutOfMemoryError"
-    return isinstance(error, MemoryError) or named or any(words in str(error) for words in OUT_OF_MEMORY_WORDS)
+    """Whether memory ran out. torch has a class for that on a GPU; on a CPU, in CUDA and cuBLAS only a message."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return any(words in str(error) for words in OUT_OF_MEMORY_WORDS)

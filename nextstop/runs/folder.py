@@ -15,43 +15,51 @@ LOCK = "nextstop.lock"
 
 
 def partial_of(out: Path) -> Path:
+    """The folder that holds the run `out` until it is complete."""
     return out.with_name(f"{out.name}.partial")
 
 
-def free_name(name: str, resume: bool = False, overwrite: bool = False) -> Path:
-    """`runs/NAME`, or else the first of `runs/NAME-2`, ... that is free. To resume, the newest unfinished one."""
-    paths = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
+def default_folder(name: str, resume: bool = False, overwrite: bool = False) -> Path:
+    """The first of `runs/NAME`, `runs/NAME-2`, ... that is free.
+
+    With `resume` it is the newest unfinished one, and with `overwrite` the first one, where there is such a run.
+    """
+    path = Path("runs", name)
     taken: list[Path] = []
-    while (path := next(paths)).exists() or partial_of(path).exists():
+    while path.exists() or partial_of(path).exists():
         taken.append(path)
-    unfinished = [path for path in taken if partial_of(path).exists()]
+        path = Path("runs", f"{name}-{len(taken) + 1}")
+    unfinished = [folder for folder in taken if partial_of(folder).exists()]
     if resume and unfinished:
         return unfinished[-1]
-    return taken[0] if overwrite and taken else path
+    if overwrite and taken:
+        return taken[0]
+    return path
 
 
 def check_target(out: Path, resume: bool, overwrite: bool) -> None:
-    """Only a run, or an empty folder, is ever replaced."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    """Refuses an `out` that may not be written. Only a run or an empty folder is ever replaced."""
+    if _is_occupied(out):
         if not (out / RECORD).is_file() or not (out / "stages").is_dir():
             raise UsageError(f"{out} exists and is not a run. Choose another --out.")
         if not overwrite:
             raise UsageError(f"{out} holds a finished run. Choose another --out, or pass --overwrite.")
     partial = partial_of(out)
-    if partial.exists() and not (partial / LOCK).is_file() and (not partial.is_dir() or any(partial.iterdir())):
+    if _is_occupied(partial) and not (partial / LOCK).is_file():
         raise UsageError(f"{partial} exists and is not an unfinished run. Choose another --out.")
     if _has_work(partial) and not (resume or overwrite):
-        with _locked(partial):
+        with _locked(partial):  # raises a message of its own if that fit is still running
             raise UsageError(
                 f"{partial} holds an unfinished run. Pass --resume to go on, or --overwrite to start anew."
             )
 
 
 def check_outside(out: Path, inputs: Iterable[object]) -> None:
-    """A run is replaced whole, with whatever else its folder holds."""
-    for source in inputs:
-        if isinstance(source, str | Path) and source and Path(source).resolve().is_relative_to(out.resolve()):
-            raise UsageError(f"The new run in {out} would replace {source}. Choose another --out.")
+    """Refuses inputs that lie inside `out`, because a run is replaced with all that its folder holds."""
+    paths = [source for source in inputs if isinstance(source, str | Path) and source]
+    for path in paths:
+        if Path(path).resolve().is_relative_to(out.resolve()):
+            raise UsageError(f"The new run in {out} would replace {path}. Choose another --out.")
 
 
 @contextmanager
@@ -65,8 +73,8 @@ def writing(out: Path, resume: bool = False, overwrite: bool = False) -> Iterato
     except OSError as error:
         raise UsageError(f"Cannot write to {out.parent}: {error.strerror}. Choose another --out.") from None
     with _locked(partial):
-        for entry in [] if resume else [entry for entry in partial.iterdir() if entry.name != LOCK]:
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        if not resume:
+            _clear(partial)
         try:
             yield partial
         except BaseException:
@@ -74,21 +82,43 @@ def writing(out: Path, resume: bool = False, overwrite: bool = False) -> Iterato
                 shutil.rmtree(partial, ignore_errors=True)
             raise
         shutil.rmtree(partial / "scratch", ignore_errors=True)
-        check_target(out, True, overwrite)  # another fit may have finished there meanwhile
-        _put_in_place(partial, out)
+        check_target(out, resume=True, overwrite=overwrite)  # another fit may have finished there meanwhile
+        _publish(partial, out)
     (out / LOCK).unlink(missing_ok=True)
 
 
-def _put_in_place(partial: Path, out: Path) -> None:
-    """The old run is deleted last, so that there is a whole run on disk at every moment."""
+def _is_occupied(path: Path) -> bool:
+    """Whether the path is a file, or a folder that is not empty."""
+    if path.is_dir():
+        return any(path.iterdir())
+    return path.exists()
+
+
+def _clear(partial: Path) -> None:
+    """Deletes everything in the folder except its lock."""
+    for entry in list(partial.iterdir()):
+        if entry.name == LOCK:
+            continue
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
+
+
+def _publish(partial: Path, out: Path) -> None:
+    """Renames `partial` to `out`. An old run is deleted last, so that there is always a whole run on disk."""
+    if not out.exists():
+        partial.rename(out)
+        return
     names = (out.with_name(f"{out.name}.replaced-{number}") for number in itertools.count())
-    aside = out.rename(next(name for name in names if not name.exists())) if out.exists() else None
+    old_run = next(name for name in names if not name.exists())
+    out.rename(old_run)
     partial.rename(out)
-    if aside:
-        shutil.rmtree(aside)
+    shutil.rmtree(old_run)
 
 
 def _has_work(partial: Path) -> bool:
+    """Whether the folder holds a finished stage or a checkpoint to resume from."""
     return any(partial.glob("stages/[!.]*")) or any(partial.glob("scratch/*/last.ckpt"))
 
 
@@ -104,4 +134,4 @@ def _locked(partial: Path) -> Iterator[None]:
     finally:
         lock.release()
         if partial.is_dir():
-            (partial / LOCK).touch()  # the mark of an unfinished run
+            (partial / LOCK).touch()  # this file identifies an unfinished run

@@ -5,14 +5,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from datamodules.contests.kdd import clicks as kdd
-from datamodules.contests.booking.files import booking_files
-
 from datamodules.layout import layouts
 
-RUN_MARKS = ("run.json", "study.json")
+IDENTIFYING_FILES = ("run.json", "study.json")
 RUN_FILES = (
-    *RUN_MARKS,
+    *IDENTIFYING_FILES,
     *("config.yaml", "metrics.json", "items.parquet", "trained.safetensors", "checksums.json"),
     *("held_out.parquet", "held_out.safetensors"),
     *("sweep.json", "best.yaml", "trials.csv", "journal.log"),
@@ -25,17 +22,16 @@ def files_of(sources: Iterable[str | Path]) -> Iterator[Path]:
     for source in map(Path, sources):
         if source.is_dir():
             contest_files = [file for layout in layouts().values() for file in layout.files_in(source)]
-            yield from [*_run_files(source), *contest_files] or _parquet_files(source)
+            known_files = _run_files(source) + contest_files
+            yield from known_files or _parquet_files(source)
         else:
             yield source
 
 
 def _run_files(folder: Path) -> list[Path]:
-    if not any((folder / mark).exists() for mark in RUN_MARKS):
+    if not any((folder / name).exists() for name in IDENTIFYING_FILES):
         return []
     return [path for pattern in RUN_FILES for path in folder.glob(pattern)]
-
-
 
 
 def _parquet_files(folder: Path) -> list[Path]:

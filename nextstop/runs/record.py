@@ -10,8 +10,8 @@ import pandas as pd
 
 from datamodules.errors import UsageError
 from datamodules.events import Schema
-from datamodules.utils.arrays import save_arrays
 from datamodules.options import Column, DataOptions, Options, SplitName
+from datamodules.utils.arrays import save_arrays
 from nextstop import __version__
 from nextstop.runs.folder import RECORD, partial_of
 from zoo.checksums import seal
@@ -26,7 +26,7 @@ TRAINED_FILE = "trained.safetensors"
 
 
 class Record(Options):
-    """`run.json`."""
+    """The content of `run.json`: which stage is the run's model, and how its data was read."""
 
     format: int = FORMAT
     version: str = __version__
@@ -39,13 +39,16 @@ class Record(Options):
     arrays: dict[str, tuple[str, list[int]]]
     """The type, and the shape of one value, of each side column."""
     needs: list[str]
+    """The fields that a query must carry."""
     data: str
     """Fingerprints of the log and of each fold's queries. Runs that agree on them can be blended."""
     folds: list[str]
     stages: dict[str, str]
+    """The key of each stored stage, by its name."""
 
 
 def label_of(config: ModelConfig, split: SplitName) -> str:
+    """The label beside a run's scores, which says how far they hold for a live system."""
     if config.reads_past_query:
         return "contest"
     return {"time": "time-safe", "none": "not validated"}.get(split, "target-held-out")
@@ -53,18 +56,23 @@ def label_of(config: ModelConfig, split: SplitName) -> str:
 
 def facts_of(model: Model) -> dict[str, Any]:
     """The model's state, with those of its parts, as `metrics.json` and W&B show it."""
-    parts = {name: facts_of(part) for name, part in model.parts.items()}
-    return model.state.model_dump(exclude_none=True) | ({"parts": parts} if parts else {})
+    facts = model.state.model_dump(exclude_none=True)
+    if model.parts:
+        facts["parts"] = {name: facts_of(part) for name, part in model.parts.items()}
+    return facts
 
 
 def write_run(
-    folder: Path, record: Record, spec: str, metrics: Mapping[str, Any], items: pd.DataFrame, marks: np.ndarray
+    folder: Path, record: Record, spec: str, metrics: Mapping[str, Any], items: pd.DataFrame, event_hashes: np.ndarray
 ) -> None:
-    """`items` has a row for each item code: `item_id`, `events`, `title` and, where some have dates, `exists`."""
+    """Writes the files that describe a run, and their checksums.
+
+    `items` has a row for each item code: `item_id`, `events`, `title` and, where some have dates, `exists`.
+    """
     (folder / "config.yaml").write_text(spec, "utf-8")
     (folder / "metrics.json").write_text(json.dumps(metrics, indent=1))
     items.to_parquet(folder / "items.parquet")
-    save_arrays({"marks": np.sort(marks, axis=None)}, folder / TRAINED_FILE)
+    save_arrays({"marks": np.sort(event_hashes, axis=None)}, folder / TRAINED_FILE)
     (folder / RECORD).write_text(record.model_dump_json(indent=1), "utf-8")
     seal(folder, [*DESCRIPTION_FILES, *HELD_OUT_FILES, TRAINED_FILE])  # config.yaml is the user's to edit
 
@@ -73,13 +81,13 @@ def read_record(folder: Path) -> Record:
     if folder.name.endswith(".partial") or (not folder.exists() and partial_of(folder).exists()):
         raise UsageError(f"The run {folder} is unfinished. Repeat its `fit` command with --resume.")
     if not (folder / RECORD).is_file():
-        raise UsageError(
-            f"{folder} is not a run: " + (f"it has no {RECORD}." if folder.exists() else "no such folder.")
-        )
+        reason = f"it has no {RECORD}" if folder.exists() else "no such folder"
+        raise UsageError(f"{folder} is not a run: {reason}.")
     return Record(**read_versioned(folder / RECORD))
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
+    """Reads a JSON file of a run or a sweep, and refuses a format newer than this code."""
     fields = json.loads(path.read_bytes())
     if fields["format"] > FORMAT:
         raise UsageError(f"{path} has format {fields['format']}, and this nextstop reads up to {FORMAT}. Upgrade it.")

@@ -14,31 +14,31 @@ import pandas as pd
 import pyarrow as pa
 from safetensors.numpy import load_file
 
-from datamodules.tables.values import is_list, text_of
 from datamodules.errors import UsageError, unknown
-from datamodules.events import Queries
+from datamodules.events import HeldOut, Queries
+from datamodules.items.table import read_item_list
 from datamodules.layout import splitter_of
 from datamodules.logs.from_lists import queries_from_lists
-from datamodules.items.table import read_item_list
 from datamodules.logs.log import Log
 from datamodules.options import TIME, DataOptions
 from datamodules.reading import read_log
-from datamodules.validation.splits import hold_out_last
-from datamodules.tables.files import DataSource
 from datamodules.results.top_lists import TopLists
+from datamodules.tables.files import DataSource
+from datamodules.tables.values import is_list, text_of
+from datamodules.utils.terminal import say
+from datamodules.validation.metrics import CUT_OFFS, Metric, summarise
+from datamodules.validation.splits import hold_out_last
 from datamodules.vocabulary import NO_ITEM, Vocabulary
-from nextstop.runs import folder as run_folder
 from nextstop.parallel.memory import is_out_of_memory
-from nextstop.output.progress import say
 from nextstop.plugins import load_plugins
+from nextstop.runs.folder import writing
 from nextstop.runs.input_files import files_of
 from nextstop.runs.record import DESCRIPTION_FILES, HELD_OUT_FILES, TRAINED_FILE, read_record
-from nextstop.settings import MAX_RECOMMENDATIONS, parse_flags
-from nextstop.specs import register_kinds
 from nextstop.runs.trained_events import was_trained
+from nextstop.settings import MAX_RECOMMENDATIONS, flag_name, parse_flags
+from nextstop.specs import register_kinds
 from zoo.checksums import verify
 from zoo.contract import Model
-from datamodules.validation.metrics import CUT_OFFS, Metric, summarise
 from zoo.store import Store
 from zoo.topk import Ranking
 
@@ -51,15 +51,20 @@ def load(path: str | Path, plugins: Iterable[str | Path] = ()) -> "Run":
     """Opens a run folder. A run of a user's own model needs the same `plugins` that fitted it."""
     load_plugins(plugins)
     run = Run(Path(path))
-    _ = run.model  # damage shows now, not at the first query
+    _ = run.model  # loads it now, so that damage does not wait for the first query
     return run
 
 
 class Run:
+    """A saved run: a fitted model, with its items and its held-out scores in `metrics`.
+
+    `fit`, `blend` and `load` return one.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.keeps_alive: object = None
-        """The temporary folder of a run that was fitted without `out`."""
+        self.temporary_folder: object = None
+        """Holds a run that was fitted without `out`. It is deleted with this object."""
         with self._reading():
             self.record = read_record(path)
             verify(path, DESCRIPTION_FILES)
@@ -72,6 +77,7 @@ class Run:
 
     @cached_property
     def model(self) -> Model:
+        """The model that answers queries, loaded on first use."""
         register_kinds()
         with self._reading():
             model = Store(self.path / "stages").load(self.record.model)
@@ -85,8 +91,10 @@ class Run:
 
     @cached_property
     def _existing(self) -> np.ndarray | None:
-        """Mask of the items that the item table does not date after the run's newest event."""
-        return self.items["exists"].to_numpy() if "exists" in self.items and not self.items["exists"].all() else None
+        """Mask of the items that were available by the run's newest event, or None if all were."""
+        if "exists" not in self.items or self.items["exists"].all():
+            return None
+        return self.items["exists"].to_numpy()
 
     def recommend(self, data: DataSource | Histories | None, k: int = 10, **choices: Any) -> pd.DataFrame:
         """`top_lists` as a frame of `sequence_id, rank, item_id, score`."""
@@ -109,58 +117,41 @@ class Run:
         _check_keywords(flags, "k", "allowed", "excluded")
         if data is None or isinstance(data, str | Path | pd.DataFrame):
             log = self.read(data, flags, tell)
-            queries, ids = log.queries, log.query_ids
+            queries = log.queries
+            query_ids = log.query_ids
         else:
-            for name in (name for name, value in flags.items() if value is not None):
-                raise UsageError(f"--{name.replace('_', '-')} says how a table is read, and a list of items is none.")
-            histories = _named(data)
-            names = list(histories) if isinstance(data, Mapping | pd.Series) else None
-            queries = queries_from_lists(list(histories.values()), self.vocabulary, self.record.events, ids=names)
-            ids = np.array([str(name) for name in histories], dtype=object)
+            _refuse_table_flags(flags)
+            queries, query_ids = self._queries_from_lists(data)
         ranking = self.rank(queries, k, self.mask(allowed, excluded, tell))
-        known = queries.history.where(queries.history.items != NO_ITEM)
-        if skipped := len(queries.history) - len(known):
-            tell(f"Skipped {skipped:,} of {len(queries.history):,} history items, which the run does not know.")
-        if empty := np.count_nonzero(known.lengths == 0):
-            tell(f"{empty:,} of {len(queries):,} histories hold no known item, and get popular items.")
+        _tell_of_unknown_items(queries, tell)
         inputs = [Path(source).absolute() for source in (self.path, data) if isinstance(source, str | Path)]
         inputs += [source.absolute() for source in (allowed, excluded) if isinstance(source, Path)]
-        return TopLists(pa.array(ids, pa.large_string()), self._item_ids, ranking.items, ranking.scores, partial(files_of, inputs))
+        ids = pa.array(query_ids, pa.large_string())
+        return TopLists(ids, self._item_ids, ranking.items, ranking.scores, partial(files_of, inputs))
 
     def rank(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking:
-        """Item codes for queries: what `recommend`, `evaluate` and the server all call."""
+        """The codes and scores of each query's best k items. `recommend`, `evaluate` and the server all call this."""
         if not isinstance(k, int | np.integer) or not 1 <= k <= MAX_RECOMMENDATIONS:
             raise UsageError(f"k must be a whole number from 1 to {MAX_RECOMMENDATIONS:,}.")
-        history = queries.history
-        if history.timed and history.schema.clock != self.record.events.clock:  # not times that the model can read
-            untimed = history.schema.model_copy(update={"clock": "none"})
-            history = replace(history, schema=untimed, times=history.positions)
-            queries = Queries(history, {name: values for name, values in queries.coming.items() if name != TIME})
-        present = {*history.columns, *history.traits, *(f"coming.{name}" for name in queries.coming)}
-        if missing := sorted(set(self.record.needs) - present - ({TIME} if history.timed else set())):
-            raise UsageError(
-                f"This run needs fields that the queries lack: {', '.join(missing)}. Give it data like its training "
-                "data, where `coming.` fields stand in a last row of each sequence that has no item."
-            )
+        if queries.history.timed and queries.history.schema.clock != self.record.events.clock:
+            queries = _without_times(queries)  # the model cannot read times of another kind
+        _check_fields(queries, self.record.needs)
         queries = replace(queries, existing=self._existing)
         return self.model.top_k(queries, min(int(k), len(self.vocabulary)), allowed)
 
     def mask(
         self, allowed: ItemList, excluded: ItemList, tell: Callable[[str], None] | None = None
     ) -> np.ndarray | None:
-        """The items that may be recommended, from lists of raw ids."""
+        """Mask of the items that may be recommended, from lists of raw ids. None if there are no lists."""
         if allowed is None and excluded is None:
             return None
-        mask = np.full(len(self.vocabulary) + 1, allowed is None)  # the spare last place takes unknown ids
-        for name, ids in (("allowed", allowed), ("excluded", excluded)):
-            if ids is not None:
-                texts = _ids_in(ids, name)
-                mask[codes := self.vocabulary.encode(texts)] = name == "allowed"
-                if tell and len(lost := np.flatnonzero(codes == NO_ITEM)):
-                    tell(
-                        f"The run does not know {len(lost):,} of {len(texts):,} {name} ids, such as {texts[lost[0]]!r}."
-                    )
-        return mask[:-1]
+        mask = np.ones(len(self.vocabulary), bool)
+        if allowed is not None:
+            mask[:] = False
+            mask[self._known_codes(allowed, "allowed", tell)] = True
+        if excluded is not None:
+            mask[self._known_codes(excluded, "excluded", tell)] = False
+        return mask
 
     def evaluate(
         self,
@@ -172,21 +163,11 @@ class Run:
     ) -> dict[str, Any]:
         """Scores on the last event of each sequence. Targets that the run trained on are refused, or left out."""
         _check_keywords(flags, "metric", "skip_trained")
-        log, chosen = self.read(data, flags, tell), Metric.parse(metric or self.metrics["metric"])
-        sequences, held_out = hold_out_last(log.events, splitter_of(log.events).finished)
-        if not len(held_out):
-            raise UsageError("There is nothing to predict: no sequence has two events.")
-        target_rows = log.events.offsets[sequences + 1] - 1
-        trained = was_trained(self.trained_hashes(), self.record.events.clock, log.events, target_rows)
-        if trained.all() or (trained.any() and not skip_trained):
-            raise UsageError(
-                f"The run trained on {trained.sum():,} of these {len(held_out):,} targets, so no score is given. "
-                f"Its held-out scores are in {self.path / 'metrics.json'}."
-                + ("" if trained.all() else " Pass --skip-trained to score only the other targets.")
-            )
-        held_out = held_out.take(np.flatnonzero(~trained))
+        log = self.read(data, flags, tell)
+        chosen = Metric.parse(metric or self.metrics["metric"])
+        held_out = self._new_targets(log, skip_trained)
         items = self.rank(held_out.queries, max(*CUT_OFFS, chosen.k)).items
-        counts = np.append(self.model.catalogue.counts, 0)[held_out.targets]
+        counts = np.append(self.model.catalogue.counts, 0)[held_out.targets]  # NO_ITEM picks the appended 0
         return {
             **summarise(items, held_out.targets, chosen, counts, len(self.vocabulary)),
             "model": self.record.name,
@@ -200,13 +181,13 @@ class Run:
         }
 
     def held_out(self) -> tuple[pd.DataFrame, Ranking]:
-        """A row for each held-out query, and its top 200. Items are codes: places in `vocabulary.ids`."""
+        """A row for each held-out query, and its top 200. Items are codes: indices into `vocabulary.ids`."""
         if not self.record.folds:
             raise UsageError(f"{self.path} was not validated, so it has no held-out queries.")
         with self._reading():
             verify(self.path, HELD_OUT_FILES)
-            queries, lists = (self.path / name for name in HELD_OUT_FILES)
-            return pd.read_parquet(queries), Ranking(**load_file(lists))
+            queries_file, lists_file = HELD_OUT_FILES
+            return pd.read_parquet(self.path / queries_file), Ranking(**load_file(self.path / lists_file))
 
     def trained_hashes(self) -> np.ndarray:
         """Sorted hashes of the events that the run learned from."""
@@ -216,47 +197,130 @@ class Run:
 
     def item_vectors(self) -> pd.DataFrame:
         """`item_id, vector`: unit vectors of the first network or graph embedding in the run."""
-        models = [self.model]
-        for model in models:
-            if (vectors := model.item_vectors) is not None:
+        queue = [self.model]
+        while queue:
+            model = queue.pop(0)
+            vectors = model.item_vectors
+            if vectors is not None:
                 known = vectors.any(axis=1)
                 return pd.DataFrame({"item_id": self.vocabulary.ids[known], "vector": list(vectors[known])})
-            models.extend(model.parts.values())
+            queue.extend(model.parts.values())
         raise UsageError(f"{self.record.name} has no item vectors. Networks and graph embeddings do.")
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
-        with run_folder.writing(Path(path), overwrite=overwrite) as folder:
+        """Copies the run to another folder."""
+        with writing(Path(path), overwrite=overwrite) as folder:
             shutil.copytree(self.path, folder, dirs_exist_ok=True)
 
     def read(self, data: DataSource | None, flags: Mapping[str, Any], tell: Callable[[str], None]) -> Log:
-        """Reads a log as the training data was read, but for the flags given."""
+        """Reads a log with the column flags of the training data. Those in `flags` override them."""
         options = parse_flags(DataOptions, self.record.options.model_dump(), flags)
         remembered = [name for name in DataOptions.model_fields if flags.get(name) is None]
         log = read_log(data, options, self.record.columns, vocabulary=self.vocabulary, remembered=remembered)
-        for note in [*([f"Data: {log.name}"] if data is None else []), *log.notes]:
+        if data is None:
+            tell(f"Data: {log.name}")
+        for note in log.notes:
             tell(note)
         if log.events.timed and self.record.events.clock not in ("none", log.events.schema.clock):
             expected = "dates" if self.record.events.clock == "date" else "plain numbers"
             tell(f"This run's times are {expected}, and these are not. They only order the events.")
         return log
 
+    def _queries_from_lists(self, data: Histories) -> tuple[Queries, np.ndarray]:
+        """The queries and their ids: the keys of a mapping, or else 0, 1, 2 and so on."""
+        histories = _by_id(data)
+        given_ids = list(histories) if isinstance(data, Mapping | pd.Series) else None
+        queries = queries_from_lists(list(histories.values()), self.vocabulary, self.record.events, ids=given_ids)
+        return queries, np.array([str(name) for name in histories], dtype=object)
+
+    def _known_codes(self, item_list: ItemList, name: str, tell: Callable[[str], None] | None) -> np.ndarray:
+        """The codes of the listed items that the run knows. The user is told of the others."""
+        ids = _ids_in(item_list, name)
+        codes = self.vocabulary.encode(ids)
+        unknown_rows = np.flatnonzero(codes == NO_ITEM)
+        if tell and len(unknown_rows):
+            example = ids[unknown_rows[0]]
+            tell(f"The run does not know {len(unknown_rows):,} of {len(ids):,} {name} ids, such as {example!r}.")
+        return codes[codes != NO_ITEM]
+
+    def _new_targets(self, log: Log, skip_trained: bool) -> HeldOut:
+        """The last event of each sequence. Those that the run trained on are an error, unless `skip_trained`."""
+        sequences, held_out = hold_out_last(log.events, splitter_of(log.events).finished)
+        if not len(held_out):
+            raise UsageError("There is nothing to predict: no sequence has two events.")
+        target_rows = log.events.offsets[sequences + 1] - 1
+        trained = was_trained(self.trained_hashes(), self.record.events.clock, log.events, target_rows)
+        refusal = (
+            f"The run trained on {trained.sum():,} of these {len(held_out):,} targets, so no score is given. "
+            f"Its held-out scores are in {self.path / 'metrics.json'}."
+        )
+        if trained.all():
+            raise UsageError(refusal)
+        if trained.any() and not skip_trained:
+            raise UsageError(f"{refusal} Pass --skip-trained to score only the other targets.")
+        return held_out.take(np.flatnonzero(~trained))
+
     @contextmanager
     def _reading(self) -> Iterator[None]:
+        """Turns an error in reading the run's files into a `UsageError`."""
         try:
             yield
         except Exception as error:  # each file format's library has exceptions of its own
             if isinstance(error, UsageError | ImportError) or is_out_of_memory(error):
                 raise
-            raise UsageError(f"Cannot load the run {self.path}: {error}".rstrip(".") + ". Is it damaged?") from error
+            message = f"Cannot load the run {self.path}: {error}".rstrip(".")
+            raise UsageError(f"{message}. Is it damaged?") from error
 
 
-def _check_keywords(flags: Mapping[str, Any], *others: str) -> None:
-    """`others` are the caller's own keywords, of which a wrong one may be a misspelling."""
-    for name in flags.keys() - DataOptions.model_fields.keys():
-        raise unknown("keyword", name, [*others, *DataOptions.model_fields])
+def _check_keywords(flags: Mapping[str, Any], *own_keywords: str) -> None:
+    """Refuses a keyword that is no column flag. The hint may also name one of the method's `own_keywords`."""
+    for name in flags:
+        if name not in DataOptions.model_fields:
+            raise unknown("keyword", name, [*own_keywords, *DataOptions.model_fields])
+
+
+def _refuse_table_flags(flags: Mapping[str, Any]) -> None:
+    for name, value in flags.items():
+        if value is not None:
+            raise UsageError(f"{flag_name(name)} says how a table is read, and a list of items is none.")
+
+
+def _check_fields(queries: Queries, needs: list[str]) -> None:
+    """Refuses queries that lack a field that the model needs."""
+    history = queries.history
+    present = {*history.columns, *history.traits}
+    present |= {f"coming.{name}" for name in queries.coming}
+    if history.timed:
+        present.add(TIME)
+    missing = sorted(set(needs) - present)
+    if missing:
+        raise UsageError(
+            f"This run needs fields that the queries lack: {', '.join(missing)}. Give it data like its training "
+            "data, where `coming.` fields stand in a last row of each sequence that has no item."
+        )
+
+
+def _without_times(queries: Queries) -> Queries:
+    """The same queries, with only the order of their events."""
+    schema = queries.history.schema.model_copy(update={"clock": "none"})
+    history = replace(queries.history, schema=schema, times=queries.history.positions)
+    coming = {name: values for name, values in queries.coming.items() if name != TIME}
+    return Queries(history, coming)
+
+
+def _tell_of_unknown_items(queries: Queries, tell: Callable[[str], None]) -> None:
+    history = queries.history
+    known = history.where(history.items != NO_ITEM)
+    n_skipped = len(history) - len(known)
+    if n_skipped:
+        tell(f"Skipped {n_skipped:,} of {len(history):,} history items, which the run does not know.")
+    n_empty = np.count_nonzero(known.lengths == 0)
+    if n_empty:
+        tell(f"{n_empty:,} of {len(queries):,} histories hold no known item, and get popular items.")
 
 
 def _ids_in(given: ItemList, name: str) -> list[str]:
+    """The item ids as text. `name` is the argument's, for the error message."""
     if isinstance(given, Path | pd.DataFrame):
         return read_item_list(given)
     ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
@@ -265,7 +329,8 @@ def _ids_in(given: ItemList, name: str) -> list[str]:
     return list(map(text_of, ids))
 
 
-def _named(histories: Histories) -> Mapping[Any, Sequence[Any]]:
+def _by_id(histories: Histories) -> Mapping[Any, Sequence[Any]]:
+    """The histories as a mapping. Lists are numbered from 0, and a flat list is one history."""
     if isinstance(histories, Mapping | pd.Series):
         return dict(histories.items())
     is_single = not len(histories) or np.isscalar(histories[0])
