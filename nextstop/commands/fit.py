@@ -37,7 +37,7 @@ from zoo.store import Store
 
 BASELINES = ("transitions", "last_stop", "popularity")
 """The models that every leaderboard shows beside the fitted one."""
-FALLBACK = "transitions"
+QUICK_MODEL = "transitions"
 """The model that replaces one that has no time to train."""
 
 
@@ -182,9 +182,9 @@ class _Fit:
         try:
             return self.context.fit(stage, self.problem.spec.config, events, budget=budget)
         except OutOfTime:
-            notice = f"In {stage}, {FALLBACK} answers in place of the model, which had no time to train."
+            notice = f"In {stage}, {QUICK_MODEL} answers in place of the model, which had no time to train."
             self.context.job.give_notice(notice)
-            return self.context.fit(stage, load_spec(FALLBACK).config, events)
+            return self.context.fit(stage, load_spec(QUICK_MODEL).config, events)
 
     def _start_tracking(self, name: str) -> None:
         if self.tracker:

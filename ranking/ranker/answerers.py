@@ -1,4 +1,4 @@
-"""Who answers for a fitted ranker: its boosters or, if they are no better, one of its sources."""
+"""How a fitted ranker answers with its boosters. A source that it falls back on has the same methods."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -10,12 +10,13 @@ import numpy as np
 from datamodules.events import Events, Queries
 from ranking.boosters.ensemble import MIN_TARGETS, BoosterEnsemble
 from ranking.boosters.screening import screen
+from ranking.ranker import fallback
 from ranking.ranker.answerers import Answerer, BoostedAnswerer
-from ranking.ranker.config import Adjustment, RankerConfig
+from ranking.ranker.config import RankerConfig
 from ranking.ranker.queries import query_fields
 from ranking.ranker.state import Comparison, RankerState
 from ranking.ranker.training import InnerStage, SampledRows, fit_inner_stage
-from ranking.ranker.validation import rare_curve, source_scores, validation_parts
+from ranking.ranker.validation import rare_curve, source_scores, validation_sets
 from zoo.budget import Shares
 from zoo.config import ModelConfig
 from zoo.contract import Context, Model
@@ -25,8 +26,7 @@ from zoo.topk import Catalogue, Ranking
 class Ranker(Model[RankerConfig]):
     """Its parts are its sources, fitted on all events. `_fit` shows the whole training in order.
 
-    It falls back on its best source in two cases: there are too few training rows to learn from; or the spec says
-    `fallback`, and the boosters do not beat that source on validation queries.
+    One of them may answer in its place: `fallback.py` says when.
     """
 
     state_type = RankerState
@@ -50,7 +50,7 @@ class Ranker(Model[RankerConfig]):
             state.columns, state.screening = screen(rows, self.config.screen)
         if not state.columns:
             scores = source_scores(inner.pipeline, [inner.queries.remaining], context.metric)
-            self._fall_back(max(scores, key=scores.__getitem__), "has too little to learn from", context)
+            self._fall_back(fallback.without_boosters(scores), context)
             return
 
         with self._timing("boosters"):
@@ -70,26 +70,23 @@ class Ranker(Model[RankerConfig]):
         self, inner: InnerStage, sampled: SampledRows, ensemble: BoosterEnsemble, context: Context
     ) -> None:
         metric = context.metric
-        parts = validation_parts(inner, sampled, ensemble, context)
-        if not parts:
+        sets = validation_sets(inner, sampled, ensemble, context)
+        if not sets:  # no validation query, as in a refit: the boosters stay
             return
-        self.state.rare_curve = rare_curve(inner, parts, metric)
+        self.state.rare_curve = rare_curve(inner, sets, metric)
         own = self.state.rare_curve[0][str(metric)]
-        sources = source_scores(inner.pipeline, [part.held_out for part in parts], metric)
+        sources = source_scores(inner.pipeline, [each.held_out for each in sets], metric)
         self.state.checks = Comparison(ranker=own, sources=sources)
+        decision = fallback.after_validation(self.config, self.state.checks, metric)
+        if decision:
+            self._fall_back(decision, context)
 
-        best = max(sources, key=sources.__getitem__)
-        # An adjustment asks for something other than accuracy, which a source alone cannot give.
-        may_fall_back = self.config.fallback and self.config.adjustment == Adjustment()
-        if may_fall_back and sources[best] >= own:
-            figures = f"{metric} {own:.4f} against {sources[best]:.4f}"
-            self._fall_back(best, f"does not beat its best source on validation ({figures})", context)
-
-    def _fall_back(self, source: str, reason: str, context: Context) -> None:
+    def _fall_back(self, decision: fallback.Fallback, context: Context) -> None:
+        """From now on the source answers, is what a refit fits, and no boosters or events are saved."""
         self.boosted = None
-        self.state.fallback = source
-        self.state.fallback_reason = f"The ranker {reason}, so the source {source!r} answers in its place."
-        context.say(self.state.fallback_reason)
+        self.state.fallback = decision.source
+        self.state.fallback_reason = decision.message
+        context.say(decision.message)
 
     @contextmanager
     def _timing(self, step: str) -> Iterator[None]:

@@ -15,9 +15,9 @@ from ranking.ranker.config import RankerConfig
 from zoo.topk import Catalogue
 
 STOPPING_SHARE = 0.2
-MIN_KEPT_BACK = 1000
+MIN_VALIDATION_QUERIES = 1000
 """If `check_share` gives fewer validation queries than this, cross-validation takes its place."""
-MAX_KEPT_BACK = 5000
+ENOUGH_VALIDATION_QUERIES = 5000
 CROSS_VALIDATION_PARTS = 3
 
 
@@ -54,13 +54,13 @@ class QuerySets(NamedTuple):
             remaining = _where(held_out, ~for_stopping)
 
         draws = draws_for(Purpose.VALIDATION, remaining, seed)
-        if config.fallback and config.check_share * len(remaining) < MIN_KEPT_BACK:
+        if config.fallback and config.check_share * len(remaining) < MIN_VALIDATION_QUERIES:
             numbers = np.floor(draws * CROSS_VALIDATION_PARTS)
             parts = [_where(remaining, numbers == number) for number in range(CROSS_VALIDATION_PARTS)]
             return cls(stopping, remaining, parts, parts, cross_validates=True)
-        kept_back = draws < min(config.check_share, MAX_KEPT_BACK / len(remaining))
-        training = [_where(remaining, ~kept_back)]
-        validation = [_where(remaining, kept_back)]
+        validates = draws < min(config.check_share, ENOUGH_VALIDATION_QUERIES / len(remaining))
+        training = [_where(remaining, ~validates)]
+        validation = [_where(remaining, validates)]
         return cls(stopping, remaining, training, validation, cross_validates=False)
 
 

@@ -14,7 +14,7 @@ class Comparison(BaseModel):
 
 
 class RankerState(State):
-    """Serving needs `columns`, `median_degrees`, `fields` and `period`. The rest is for the report."""
+    """Serving needs `fallback` and the first four fields here. The rest is for the report."""
 
     columns: list[str] = Field(default_factory=list)
     """The features' columns that the boosters read, in order."""

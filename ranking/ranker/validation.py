@@ -16,58 +16,58 @@ from zoo.budget import Shares
 from zoo.contract import Context
 
 
-class ValidationPart(NamedTuple):
+class ValidationSet(NamedTuple):
     """Queries, with boosters that did not learn from them."""
 
     held_out: HeldOut
     ensemble: BoosterEnsemble
 
 
-def validation_parts(
+def validation_sets(
     inner: InnerStage, rows: SampledRows, ensemble: BoosterEnsemble, context: Context
-) -> list[ValidationPart]:
-    """The validation queries, each part with boosters that did not learn from it.
+) -> list[ValidationSet]:
+    """Each set of validation queries, with boosters that did not learn from it.
 
-    Under cross-validation each part gets boosters of its own. Otherwise the ranker's `ensemble` serves.
+    Under cross-validation each set gets boosters of its own. Otherwise the ranker's `ensemble` serves.
     """
-    parts = []
+    sets = []
     for number, queries in enumerate(inner.queries.validation):
         held_out = answerable(queries, inner.pipeline.catalogue)
         if not len(held_out):
             continue
         if not inner.queries.cross_validates:
-            parts.append(ValidationPart(held_out, ensemble))
+            sets.append(ValidationSet(held_out, ensemble))
             continue
         others = rows.joined(without=number)
         if others.labels.sum() >= MIN_TARGETS:
             parts_left = len(inner.queries.validation) - number
             budget = context.budget.part(Shares.BOOSTERS / parts_left)
             boosters = BoosterEnsemble.train(ensemble.config, ensemble.columns, others, context, budget, reports=False)
-            parts.append(ValidationPart(held_out, boosters))
-    return parts
+            sets.append(ValidationSet(held_out, boosters))
+    return sets
 
 
-def source_scores(pipeline: RankingPipeline, parts: Sequence[HeldOut], metric: Metric) -> dict[str, float]:
+def source_scores(pipeline: RankingPipeline, sets: Sequence[HeldOut], metric: Metric) -> dict[str, float]:
     """The metric of each source that can answer alone."""
-    targets = np.concatenate([part.targets for part in parts])
+    targets = np.concatenate([held_out.targets for held_out in sets])
     scores = {}
     for name, source in pipeline.retrieval.sources.items():
         if source.reads == "history":
-            lists = [pipeline.sources[name].top_k(part.queries, metric.k).items for part in parts]
+            lists = [pipeline.sources[name].top_k(held_out.queries, metric.k).items for held_out in sets]
             scores[name] = metric.of(np.vstack(lists), targets)
     return scores
 
 
-def rare_curve(inner: InnerStage, parts: Sequence[ValidationPart], metric: Metric) -> list[dict[str, float]]:
+def rare_curve(inner: InnerStage, sets: Sequence[ValidationSet], metric: Metric) -> list[dict[str, float]]:
     """The ranker's metric for each `rare_boost`, overall and where the target is rare. The first has no boost."""
     pipeline = inner.pipeline
     adjustment = pipeline.config.adjustment
     gains: dict[float, list[np.ndarray]] = {boost: [] for boost in sorted({*BOOSTS, adjustment.rare_boost})}
-    rare_parts = []
-    for held_out, ensemble in parts:
+    rare_masks = []
+    for held_out, ensemble in sets:
         queries = held_out.queries
         target_rarity = Rarity.of(pipeline, queries, held_out.targets[:, None], inner.medians)
-        rare_parts.append(target_rarity.is_rare[:, 0])
+        rare_masks.append(target_rarity.is_rare[:, 0])
         items, scores = pipeline.rank(queries, ensemble)
         rarity = Rarity.of(pipeline, queries, items, inner.medians)
         for boost, own_gains in gains.items():
@@ -76,7 +76,7 @@ def rare_curve(inner: InnerStage, parts: Sequence[ValidationPart], metric: Metri
             pipeline.catalogue.fill(queries.history, best, 0)
             own_gains.append(metric.gains(ranks_of(best.items, held_out.targets)))
 
-    is_rare = np.concatenate(rare_parts)
+    is_rare = np.concatenate(rare_masks)
     curve = []
     for boost, own_gains in gains.items():
         joined = np.concatenate(own_gains)

@@ -17,9 +17,24 @@ class Neighbours(NamedTuple):
     """
 
     starts: np.ndarray
+    """int64, with one more entry than there are items."""
     sizes: np.ndarray
     items: np.ndarray
+    """int32 item codes."""
     weights: np.ndarray
+    """float32."""
+
+    @classmethod
+    def from_pairs(cls, rows: np.ndarray, items: np.ndarray, weights: np.ndarray, n_items: int) -> "Neighbours":
+        """The plain way to a table: `items[i]` is a neighbour of `rows[i]`, and the weights of equal pairs add up.
+
+        It holds every pair in memory. `transitions.py` fills a table row by row instead, for logs with too many.
+        """
+        from scipy.sparse import csr_array
+
+        matrix = csr_array((weights.astype(np.float32), (rows, items)), shape=(n_items, n_items))
+        starts = matrix.indptr.astype(np.int64)
+        return cls(starts, np.diff(starts).astype(np.int32), matrix.indices.astype(np.int32), matrix.data)
 
     @classmethod
     def with_room(cls, room: np.ndarray) -> "Neighbours":

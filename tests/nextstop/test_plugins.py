@@ -26,6 +26,15 @@ def test_a_users_feature_reaches_the_ranker():
     assert "first_item.events" in run.metrics["facts"]["columns"]
 
 
+def test_a_users_counting_model_counts_and_is_saved(tmp_path):
+    frame, plugins = clicks(), [EXAMPLES / "same_start.py"]
+    nextstop.fit(EXAMPLES / "same_start.yaml", frame, plugins=plugins, out=tmp_path / "run", quiet=True)
+    found = nextstop.load(tmp_path / "run").recommend(["i4", "i30"], k=5)
+    counts = frame["item_id"][frame.groupby("session_id")["item_id"].transform("first") == "i4"].value_counts()
+    assert found["score"].tolist() == counts[found["item_id"]].tolist()
+    assert found["score"].tolist() == counts.drop(["i4", "i30"], errors="ignore").head(5).tolist()
+
+
 def test_a_missing_plugin_is_named():
     with pytest.raises(nextstop.UsageError, match=r"absent\.py"):
         nextstop.fit("popularity", plugins=["absent.py"])

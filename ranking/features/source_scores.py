@@ -1,0 +1,35 @@
+"""What the sources make of a candidate."""
+
+import numpy as np
+
+from datamodules.events import Arrays
+from ranking.features.registry import Batch, feature
+
+
+@feature()
+def sources(batch: Batch) -> Arrays:
+    """Each source's score, rank and relative score of the candidate, and its place in the union of their lists."""
+    columns = {"place": batch.candidates.places}
+    for name, source in batch.candidates.by_source.items():
+        columns |= {f"{name}_{field}": values for field, values in source._asdict().items()}
+    return columns
+
+
+@feature()
+def products(batch: Batch) -> Arrays:
+    """The networks' mean log-probability: alone, against popularity, and joined with each other source.
+
+    Trees cannot add columns, so these sums are given to them.
+    """
+    by_source = batch.candidates.by_source
+    networks = [name for name in by_source if batch.sources[name].probabilistic]
+    if not networks:
+        return {}
+    log_probabilities = (np.log(np.nan_to_num(by_source[name].scores) + 1e-7) for name in networks)
+    joint = np.mean(list(log_probabilities), axis=0)
+    log_counts = np.log1p(batch.counts, dtype=np.float32)
+    columns = {"networks": joint, "lift": joint - log_counts, "half_lift": joint - log_counts / 2}
+    for name, source in by_source.items():
+        if name not in networks:
+            columns[f"with_{name}"] = joint + np.log(np.nan_to_num(source.relative) + 0.02) / 2
+    return columns
