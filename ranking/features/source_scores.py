@@ -17,19 +17,20 @@ def sources(batch: Batch) -> Arrays:
 
 @feature()
 def products(batch: Batch) -> Arrays:
-    """The networks' mean log-probability: alone, against popularity, and joined with each other source.
+    """The mean log-probability under the sources that give probabilities, which are the networks and popularity models:
+    alone, against the count, and joined with each other source.
 
     Trees cannot add columns, so these sums are given to them.
     """
     by_source = batch.candidates.by_source
-    networks = [name for name in by_source if batch.sources[name].probabilistic]
-    if not networks:
+    probabilistic = [name for name in by_source if batch.sources[name].probabilistic]
+    if not probabilistic:
         return {}
-    log_probabilities = (np.log(np.nan_to_num(by_source[name].scores) + 1e-7) for name in networks)
+    log_probabilities = (np.log(np.nan_to_num(by_source[name].scores) + 1e-7) for name in probabilistic)
     joint = np.mean(list(log_probabilities), axis=0)
     log_counts = np.log1p(batch.counts, dtype=np.float32)
     columns = {"networks": joint, "lift": joint - log_counts, "half_lift": joint - log_counts / 2}
     for name, source in by_source.items():
-        if name not in networks:
+        if name not in probabilistic:
             columns[f"with_{name}"] = joint + np.log(np.nan_to_num(source.relative) + 0.02) / 2
     return columns
