@@ -149,7 +149,7 @@ class _Fit:
         context = self.context
         name = self.problem.spec.name
         self._start_tracking(name if stage == "validation" else f"{name}-{stage}")
-        model = self._fit_or_fall_back(stage, fold.visible, context.budget.part(Shares.FOLD_FIT * share))
+        model = self._fit_in_time(stage, fold.visible, context.budget.part(Shares.FOLD_FIT * share))
         baselines = {
             baseline: context.fit(f"{stage}/{baseline}", load_spec(baseline).config, fold.visible)
             for baseline in BASELINES
@@ -176,9 +176,9 @@ class _Fit:
             budget = self.context.budget.at_least(refit_seconds)
             return self.context.fit("refit", self.validated[0].refit_config(), events, budget=budget, refit=True)
         self._start_tracking(self.problem.spec.name)
-        return self._fit_or_fall_back("fit", events, self.context.budget)
+        return self._fit_in_time("fit", events, self.context.budget)
 
-    def _fit_or_fall_back(self, stage: str, events: Events, budget: Budget) -> Model:
+    def _fit_in_time(self, stage: str, events: Events, budget: Budget) -> Model:
         try:
             return self.context.fit(stage, self.problem.spec.config, events, budget=budget)
         except OutOfTime:

@@ -18,8 +18,6 @@ from zoo.contract import Context
 MIN_LOGIT = -40.0
 """Relative to a query's best. It keeps every candidate's score above 0, the score of items that were not retrieved."""
 PADDING_LOGIT = -1e9
-MIN_TARGETS = 10
-"""With fewer targets among the rows, there is nothing to learn from."""
 SUFFIXES = {"catboost": "cbm", "lightgbm": "txt"}
 
 
@@ -147,8 +145,8 @@ def _path(folder: Path, place: int, number: int, booster: BoosterConfig) -> Path
 def _booster_data(sample: TrainingRows, columns: list[str], rare_weight: float) -> BoosterData:
     labels = sample.labels
     # Centred so that scores of zero give the share of targets, which is where a binary objective should start.
-    rows_per_target = np.exp(sample.offsets, dtype=np.float64).sum() / labels.sum()
-    offsets = sample.offsets - np.log(rows_per_target)
+    rows_per_target = np.exp(sample.logit_offsets, dtype=np.float64).sum() / labels.sum()
+    logit_offsets = sample.logit_offsets - np.log(rows_per_target)
     matrix = as_matrix(sample.columns, columns, labels.shape).T
     weights = np.where(sample.rare, rare_weight, 1.0)
-    return BoosterData(matrix, labels.astype(np.float32), sample.bounds, weights, offsets)
+    return BoosterData(matrix, labels.astype(np.float32), sample.bounds, weights, logit_offsets)

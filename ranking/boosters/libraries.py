@@ -31,7 +31,7 @@ class BoosterData(NamedTuple):
     """Where each query's rows begin, and where the last one's end."""
     weights: np.ndarray
     """Of each row, the same within a query."""
-    offsets: np.ndarray
+    logit_offsets: np.ndarray
     """Added to the scores in training only."""
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
@@ -116,7 +116,7 @@ class LightGBM(Booster):
             "verbose": -1,
         }
         rows = lightgbm.Dataset(
-            data.matrix, data.labels, weight=data.weights, group=np.diff(data.bounds), init_score=data.offsets
+            data.matrix, data.labels, weight=data.weights, group=np.diff(data.bounds), init_score=data.logit_offsets
         )
         return cls(lightgbm.train(options, rows, config.trees, callbacks=[after_tree]))
 
@@ -147,7 +147,7 @@ class CatBoost(Booster):
 
         queries = np.repeat(np.arange(len(data.bounds) - 1), np.diff(data.bounds))
         weight_option = {"weight" if config.objective == "binary" else "group_weight": data.weights}
-        rows = catboost.Pool(data.matrix, data.labels, group_id=queries, baseline=data.offsets, **weight_option)
+        rows = catboost.Pool(data.matrix, data.labels, group_id=queries, baseline=data.logit_offsets, **weight_option)
         options = {
             "loss_function": LOSSES[config.objective],
             "iterations": config.trees,

@@ -9,7 +9,7 @@ MAX_SCREENED_ROWS = 500_000
 
 def screen(rows: TrainingRows, n_kept: int | None) -> tuple[list[str], dict[str, float]]:
     """The columns to learn from, and the indices by which they were chosen. None keeps all that vary."""
-    names = sorted(name for name, values in rows.columns.items() if _varies(values))
+    names = sorted(name for name, values in rows.columns.items() if varies(values))
     if n_kept is None:
         return names, {}
     labels = rows.labels[:MAX_SCREENED_ROWS]
@@ -39,7 +39,7 @@ def mean_variance_index(values: np.ndarray, labels: np.ndarray) -> float:
     return index
 
 
-def _varies(values: np.ndarray) -> bool:
+def varies(values: np.ndarray) -> bool:
     return bool((values != values[0]).any() and not np.isnan(values).all())
 
 

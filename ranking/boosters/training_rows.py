@@ -17,7 +17,7 @@ class TrainingRows:
     columns: Arrays
     samples: np.ndarray
     """The sample that a negative belongs to. A target is in EVERY_SAMPLE."""
-    offsets: np.ndarray
+    logit_offsets: np.ndarray
     """Minus the log of a row's probability of being drawn. Added to scores in training, it undoes that bias."""
     rare: np.ndarray
     """Whether the target of the row's query is rare."""
@@ -39,15 +39,19 @@ class TrainingRows:
         rows = self.labels | (self.samples == number)
         if rows.all():
             return self
-        return TrainingRows(pick(self.columns, rows), self.samples[rows], self.offsets[rows], self.rare[rows])
+        return TrainingRows(pick(self.columns, rows), self.samples[rows], self.logit_offsets[rows], self.rare[rows])
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The rows as named arrays, which `of` reads back."""
-        return prefixed("columns", self.columns) | {"samples": self.samples, "offsets": self.offsets, "rare": self.rare}
+        return prefixed("columns", self.columns) | {
+            "samples": self.samples,
+            "logit_offsets": self.logit_offsets,
+            "rare": self.rare,
+        }
 
     @classmethod
     def of(cls, arrays: Arrays) -> "TrainingRows":
-        return cls(section("columns", arrays), arrays["samples"], arrays["offsets"], arrays["rare"])
+        return cls(section("columns", arrays), arrays["samples"], arrays["logit_offsets"], arrays["rare"])
 
     @classmethod
     def join(cls, parts: list["TrainingRows"]) -> "TrainingRows":
@@ -60,6 +64,6 @@ class TrainingRows:
                 columns[name][start : start + len(part)] = values
         # The empty arrays give the types when there are no parts.
         samples = np.concatenate([np.empty(0, np.int32), *(part.samples for part in parts)])
-        offsets = np.concatenate([np.empty(0, np.float32), *(part.offsets for part in parts)])
+        logit_offsets = np.concatenate([np.empty(0, np.float32), *(part.logit_offsets for part in parts)])
         rare = np.concatenate([np.empty(0, bool), *(part.rare for part in parts)])
-        return cls(columns, samples, offsets, rare)
+        return cls(columns, samples, logit_offsets, rare)

@@ -47,9 +47,9 @@ class Sampling(Options):
     """The rows that the boosters learn from. Only queries whose target is among their candidates give any."""
 
     levels: PositiveInt = 1
-    """How many times the events are split for training queries. The sources are fitted again at each level."""
+    """How many inner folds give training queries, each inside the last. The sources are fitted again for each."""
     queries: PositiveInt = 50_000
-    """The most training queries, over all levels."""
+    """The most training queries, over all those folds."""
     samples: PositiveInt = 1
     """Each has every target, with negatives of its own."""
     negatives: PositiveInt = 100
@@ -91,9 +91,9 @@ class RankerConfig(ModelConfig):
     """One model ranks all candidates (CatBoost's, which is fastest), and the whole blend ranks its best so many."""
     adjustment: Adjustment = Adjustment()
     check_share: float = Field(0.1, ge=0, lt=1)
-    """Of the first level's queries, so many are kept from the boosters, to measure them."""
+    """The share of queries that validate the boosters. If under 1,000, `fallback` cross-validates on all instead."""
     fallback: bool = False
-    """Answer with the best source unless the ranker beats it on those queries."""
+    """Answer with the best source unless the ranker beats it on the validation queries."""
     contest: bool = False
     """Read what follows a query: its sequence's later events, later counts, and which items the contest offers it."""
 

@@ -1,10 +1,18 @@
-"""When a ranker falls back on its best source. Boosters that learn from few or noisy queries can do worse than it."""
+"""When a ranker falls back on its best source. Boosters that learn from few or noisy queries can do worse than it.
+
+`Ranker._fit` asks `can_learn` before it trains boosters, and `after_validation` afterwards. Without any validation
+query, as in a refit, there is no second question and the boosters stay.
+"""
 
 from typing import NamedTuple
 
 from datamodules.validation.metrics import Metric
+from ranking.boosters.screening import varies
+from ranking.boosters.training_rows import TrainingRows
 from ranking.ranker.config import Adjustment, RankerConfig
 from ranking.ranker.state import Comparison
+
+MIN_TARGETS = 10
 
 
 class Fallback(NamedTuple):
@@ -14,8 +22,13 @@ class Fallback(NamedTuple):
     message: str
 
 
+def can_learn(rows: TrainingRows) -> bool:
+    """Whether boosters may be trained on these rows: they need ten targets, and a feature that varies."""
+    return rows.labels.sum() >= MIN_TARGETS and any(map(varies, rows.columns.values()))
+
+
 def without_boosters(source_scores: dict[str, float]) -> Fallback:
-    """There were under ten targets among the candidates, or no feature varies. This holds whatever the spec says."""
+    """The best source, whatever the spec says."""
     return _on_best(source_scores, "has too little to learn from")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.events import Events, Queries
-from ranking.boosters.ensemble import MIN_TARGETS, BoosterEnsemble
+from ranking.boosters.ensemble import BoosterEnsemble
 from ranking.boosters.screening import screen
 from ranking.ranker import fallback
 from ranking.ranker.answerers import Answerer, BoostedAnswerer
@@ -46,13 +46,12 @@ class Ranker(Model[RankerConfig]):
         pipeline = inner.refit(events, "final", context)
         self.parts = dict(pipeline.sources)
 
-        if state.training_queries >= MIN_TARGETS:
-            state.columns, state.screening = screen(rows, self.config.screen)
-        if not state.columns:
+        if not fallback.can_learn(rows):
             scores = source_scores(inner.pipeline, [inner.queries.remaining], context.metric)
             self._fall_back(fallback.without_boosters(scores), context)
             return
 
+        state.columns, state.screening = screen(rows, self.config.screen)
         with self._timing("boosters"):
             budget = context.budget.part(Shares.BOOSTERS / len(inner.queries.training))
             ensemble = BoosterEnsemble.train(self.config, state.columns, rows, context, budget)

@@ -125,18 +125,27 @@ class RowSampler:
 
         def rows_of(rows: slice) -> TrainingRows:
             batch = pipeline.batch(queries.take(rows), candidates.take(rows))
-            real = batch.items != NO_ITEM
-
-            def flat(values: np.ndarray, dtype: type) -> np.ndarray:
-                """One value for each real candidate, from values by query, by candidate or by both."""
-                by_candidate = np.broadcast_to(values[..., : real.shape[1]], real.shape)
-                return by_candidate[real].astype(dtype, copy=False)
-
-            columns = {name: flat(values, np.float32) for name, values in compute(pipeline.features, batch).items()}
-            offsets = -np.log(flat(probabilities[rows], np.float32))
-            return TrainingRows(columns, flat(samples, np.int32), offsets, flat(has_rare_target[rows], bool))
+            columns = compute(pipeline.features, batch)
+            return _flattened(batch.items != NO_ITEM, columns, samples, probabilities[rows], has_rare_target[rows])
 
         return in_batches(rows_of, *drawn.shape)
+
+
+def _flattened(
+    real: np.ndarray, columns: Arrays, samples: np.ndarray, probabilities: np.ndarray, has_rare_target: np.ndarray
+) -> TrainingRows:
+    """One row for each candidate in the mask `real`, from values by query, by candidate or by both."""
+
+    def flat(values: np.ndarray, dtype: type) -> np.ndarray:
+        by_candidate = np.broadcast_to(values[..., : real.shape[1]], real.shape)
+        return by_candidate[real].astype(dtype, copy=False)
+
+    return TrainingRows(
+        columns={name: flat(values, np.float32) for name, values in columns.items()},
+        samples=flat(samples, np.int32),
+        logit_offsets=-np.log(flat(probabilities, np.float32)),
+        rare=flat(has_rare_target, bool),
+    )
 
 
 def draw(

@@ -32,5 +32,5 @@ class RankerState(State):
     """Each column's Mean Variance Index."""
     importances: dict[str, float] = Field(default_factory=dict)
     checks: Comparison | None = None
-    """On the queries of the spec's `check_share`."""
+    """On the validation queries. Saved runs know it by this name."""
     rare_curve: list[dict[str, float]] = Field(default_factory=list)

@@ -7,7 +7,8 @@ import numpy as np
 
 from datamodules.events import HeldOut
 from datamodules.validation.metrics import Metric, ranks_of
-from ranking.boosters.ensemble import MIN_TARGETS, BoosterEnsemble
+from ranking.boosters.ensemble import BoosterEnsemble
+from ranking.ranker.fallback import can_learn
 from ranking.ranker.pipeline import RankingPipeline
 from ranking.ranker.queries import answerable
 from ranking.ranker.rare_boost import BOOSTS, Rarity
@@ -39,7 +40,7 @@ def validation_sets(
             sets.append(ValidationSet(held_out, ensemble))
             continue
         others = rows.joined(without=number)
-        if others.labels.sum() >= MIN_TARGETS:
+        if can_learn(others):
             parts_left = len(inner.queries.validation) - number
             budget = context.budget.part(Shares.BOOSTERS / parts_left)
             boosters = BoosterEnsemble.train(ensemble.config, ensemble.columns, others, context, budget, reports=False)
