@@ -53,16 +53,16 @@ def recommend(
     run: Path, data: Path | None, history: str | None, k: int | None, format: str, out: Path | None, **options: Any
 ) -> None:
     """Recommend what comes after each sequence, or after one history."""
-    from datamodules.layout import submissions
+    from datamodules.layout import submission_named
     from datamodules.logs.log import SYNTHETIC_TRIPS
 
+    submission = submission_named(format)
     loaded = nextstop.load(run)
     if history is not None and data is not None:
         raise UsageError("Pass --data or --history, not both.")
     if history is None and data is None and loaded.metrics["data"] != SYNTHETIC_TRIPS:
         raise UsageError("Pass --data PATH or --history A,B,C.")
     if k is None:
-        submission = submissions().get(format)
         k = submission.width if submission else 10
     histories = data if history is None else [_split_history(history)]
     loaded.top_lists(histories, k, **options).write(out, format)
@@ -120,7 +120,7 @@ def serve(run: Path, host: str, port: int, threads: int) -> None:
         from nextstop.commands.serve import serve_run
     except ImportError:
         raise UsageError('Serving needs the extra `serve`: pip install ".[serve]"') from None
-    with using_threads(threads):
+    with using_threads(parse_flags(Resources, {"threads": threads}).threads):
         serve_run(nextstop.load(run), host, port)
 
 
@@ -172,7 +172,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--k", type=int, help="Items for each query. Default: 10, or what the contest's format takes.")
     add("--allowed", type=Path, metavar="FILE", help="Recommend only the items in this list.")
     add("--excluded", type=Path, metavar="FILE", help="Never recommend the items in this list.")
-    add("--format", choices=["long", "booking", "kdd"], default="long", help="long is sequence_id,rank,item_id,score.")
+    add("--format", default="long", help="long (sequence_id,rank,item_id,score), or a contest's: booking, kdd.")
     add("--out", type=Path, metavar="FILE", help="A CSV or .parquet file. Default: standard output.")
 
     add = command(evaluate, DataOptions)

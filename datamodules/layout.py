@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from datamodules.errors import unknown
 from datamodules.events import Events, Fold, Queries
 from datamodules.logs.build import finish
 from datamodules.logs.from_table import log_from_table
@@ -134,3 +135,10 @@ def splitter_of(events: Events, seed: int = 0) -> Splitter:
 def submissions() -> dict[str, Submission]:
     """The contests' formats, by name."""
     return {name: layout.submission for name, layout in layouts().items() if layout.submission}
+
+
+def submission_named(format: str) -> Submission | None:
+    """The contest's format of this name. None stands for the long one."""
+    if format != "long" and format not in submissions():
+        raise unknown("--format", format, ["long", *submissions()])
+    return submissions().get(format)

@@ -8,6 +8,7 @@ import pandas as pd
 
 from datamodules.errors import UsageError
 from datamodules.events import Arrays
+from datamodules.utils.threads import thread_limit, using_threads
 
 MAX_WIDTH = 256
 MAX_TOKENS = 128
@@ -65,7 +66,8 @@ def _reduced(rows: Any) -> np.ndarray:
         return unit_rows(rows if isinstance(rows, np.ndarray) else rows.toarray())
     from sklearn.utils.extmath import randomized_svd
 
-    _, _, basis = randomized_svd(rows, min(MAX_WIDTH, rows.shape[0]), n_iter=4, random_state=0)
+    with using_threads(thread_limit()):
+        _, _, basis = randomized_svd(rows, min(MAX_WIDTH, rows.shape[0]), n_iter=4, random_state=0)
     return unit_rows(rows @ basis.T)
 
 
@@ -74,6 +76,7 @@ def _embedded(documents: list[str], name: str) -> np.ndarray:
     import torch
     from transformers import AutoModel, AutoTokenizer
 
+    torch.set_num_threads(thread_limit() or torch.get_num_threads())
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model = AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)

@@ -20,8 +20,8 @@ def log_from_table(table: pd.DataFrame, request: LogRequest) -> Log:
     notes = list(table.attrs.get("notes", []))
     with about(request.label):
         options, passed_over = request.options_for(list(table.columns))
-        if passed_over and form != LINES:
-            notes.append(f"Passed over {', '.join(passed_over)}: there is no such column.")
+        if form != LINES:
+            notes += passed_over
         roles = Roles.of(list(table.columns), options)
         if not options.item and request.vocabulary is None:
             notes += _check_guess(table, roles)

@@ -77,7 +77,7 @@ class LogRequest:
         return DataOptions(**self.options.model_dump(exclude=set(self.remembered)))
 
     def options_for(self, columns: list[str]) -> tuple[DataOptions, list[str]]:
-        """The options that a table with these columns is read by, and the remembered flags that are passed over."""
+        """The options that a table with these columns is read by, and a note on the flags that are passed over."""
         options = self.options
         named = {flag: [getattr(options, flag)] for flag in ("sequence", "item", "user") if getattr(options, flag)}
         named["time"] = time_names(columns, options)
@@ -93,4 +93,5 @@ class LogRequest:
 
         passed_over = [f"--{flag} {getattr(options, flag)}" for flag in absent]
         passed_over += [f"--where {condition}" for condition in options.where if condition not in where]
-        return options.model_copy(update=changes), passed_over
+        notes = [f"Passed over {', '.join(passed_over)}: there is no such column."] if passed_over else []
+        return options.model_copy(update=changes), notes

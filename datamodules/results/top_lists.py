@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from datamodules.errors import UsageError, unknown
-from datamodules.layout import Submission, submissions
+from datamodules.errors import UsageError
+from datamodules.layout import Submission, submission_named
 from datamodules.results.output_files import check_output, write_parquet, writing
 from datamodules.tables.formulas import escaped
 from datamodules.utils.terminal import printable
@@ -45,9 +45,7 @@ class TopLists(NamedTuple):
 
         `format` is long, or a contest's name.
         """
-        submission = submissions().get(format)
-        if format != "long" and not submission:
-            raise unknown("format", format, ["long", *submissions()])
+        submission = submission_named(format)
         if submission and not self._has_full_rows(submission.width):
             width = submission.width
             raise UsageError(f"--format {format} needs {width} items for every query. Pass --k {width}.")

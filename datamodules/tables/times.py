@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from datamodules.clock import EDGE_SHARE, SECOND
+from datamodules.clock import EDGE_SHARE, SECOND, STRAY_SHARE
 from datamodules.errors import UsageError, unknown
 from datamodules.options import DataOptions
 from datamodules.tables.values import bad_cell, not_a_number, present, try_numbers
@@ -39,7 +39,7 @@ _PLAIN_DAY = (
     r"\d{4}\W\d\d?\W\d\d?|(?:[a-z]+\W+){1,2}\d\d?(?:st|nd|rd|th)?\W+\d{4}|(?:[a-z]+\W+)?\d\d?\W*[a-z]+\W*\d{2,4}"
 )
 """A day that starts with its year or spells its month, and so cannot be mistaken."""
-_DATE_NAME = re.compile("date|stamp|check", re.IGNORECASE)
+_DATE_NAME = re.compile("date|stamp|check|available", re.IGNORECASE)
 # The day numbers that a spreadsheet leaves of its dates.
 _SERIAL_OF_1970 = 25569
 _SERIAL_OF_2000 = 36526
@@ -169,12 +169,14 @@ def _compact_dates(numbers: _Numbers) -> Times | None:
 
 
 def _spreadsheet_dates(numbers: _Numbers) -> Times | None:
-    """The dates, if the column is named like a date and holds a spreadsheet's day numbers of 2000 to 2049."""
+    """The dates, if the column is named like a date and mostly holds a spreadsheet's day numbers of 2000 to 2049."""
     if not _DATE_NAME.search(str(numbers.column.name)):
         return None
-    if numbers.finite.min() < _SERIAL_OF_2000 or numbers.finite.max() >= _SERIAL_OF_2050:
+    is_usual = (numbers.finite >= _SERIAL_OF_2000) & (numbers.finite < _SERIAL_OF_2050)
+    if is_usual.mean() < 1 - STRAY_SHARE:
         return None
-    seconds = np.rint((np.where(numbers.valid, numbers.floats, 0) - _SERIAL_OF_1970) * 86400).astype(np.int64)
+    days = np.where(numbers.valid, numbers.floats, 0) - _SERIAL_OF_1970
+    seconds = np.rint(days * 86400).clip(_EARLIEST_DATE.timestamp(), _LATEST_DATE.timestamp()).astype(np.int64)
     return Times(np.where(numbers.valid, seconds * SECOND, NO_TIME), "date")
 
 

@@ -31,15 +31,23 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def using_threads(threads: int | None) -> Iterator[None]:
-    """Limits the work that is started inside the block. None changes nothing."""
+    """Limits the work that is started inside the block. None changes nothing.
+
+    It binds the libraries that are loaded by then. Code that imports one later enters it again, with `thread_limit()`.
+    """
     if threads is None:
         yield
         return
+    import pyarrow  # which `--help` does without
+
+    arrow_threads = pyarrow.cpu_count()
+    pyarrow.set_cpu_count(threads)
     token = _limit.set(threads)
     try:
-        with threadpool_limits(threads):  # for NumPy's BLAS
+        with threadpool_limits(threads):  # BLAS and OpenMP, torch's included
             yield
     finally:
+        pyarrow.set_cpu_count(arrow_threads)
         _limit.reset(token)
 
 

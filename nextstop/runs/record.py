@@ -56,7 +56,7 @@ def label_of(config: ModelConfig, split: SplitName) -> str:
 
 def facts_of(model: Model) -> dict[str, Any]:
     """The model's state, with those of its parts, as `metrics.json` and W&B show it."""
-    facts = model.state.model_dump(exclude_none=True)
+    facts = model.state.model_dump()
     if model.parts:
         facts["parts"] = {name: facts_of(part) for name, part in model.parts.items()}
     return facts

@@ -11,11 +11,11 @@ from torch import Tensor
 from datamodules.batches import Batch
 from datamodules.encoder import SEQUENCE, Shape
 from datamodules.sequences import Step
-from zoo.networks.callbacks import Averaging
 from zoo.networks.config import NetworkConfig
 from zoo.networks.embeddings import ItemVectors, RowTable, table
 from zoo.networks.heads import Cells, MultiStageHead, RepeatHead, SoftmaxHead
-from zoo.networks.optimiser import RowAdamW, rate_factor
+from zoo.networks.training.callbacks import Averaging
+from zoo.networks.training.optimiser import RowAdamW, rate_factor
 
 Config = TypeVar("Config", bound=NetworkConfig)
 

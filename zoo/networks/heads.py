@@ -8,7 +8,7 @@ from datamodules.encoder import Shape
 from datamodules.sequences import Step
 from zoo.networks.cpu_layers import linear
 from zoo.networks.embeddings import ItemVectors, RowTable
-from zoo.networks.losses import LEFT_OUT, Observer, softmax_loss, top_columns
+from zoo.networks.training.losses import LEFT_OUT, Observer, softmax_loss, top_columns
 
 LOOKAHEAD = 3
 """How many targets after the next share the `lookahead` part of the loss."""

@@ -20,9 +20,9 @@ from datamodules.validation.metrics import MAX_VALIDATION_QUERIES, ranks_of
 from datamodules.validation.splits import sample
 from zoo.contract import Context, Model, State, class_at
 from zoo.networks.base import Network
-from zoo.networks.callbacks import LOW_NOISE_METRIC, EarlyStopping
 from zoo.networks.config import NetworkConfig
 from zoo.networks.scoring import Scorer
+from zoo.networks.training.callbacks import LOW_NOISE_METRIC, EarlyStopping
 from zoo.topk import Catalogue, Ranking
 
 

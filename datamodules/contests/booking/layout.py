@@ -85,18 +85,17 @@ class BookingLayout(Layout):
         table = self._table_of(request)
         with about(request.label):
             table = files.hide_last_stops(table)
-            options, _ = request.options_for(list(table.columns))
+            options, passed_over = request.options_for(list(table.columns))
             is_contest = files.is_booking(table) and files.agrees(options)
         if not is_contest:
             return finish(log_from_table(table, request))
         own_columns = {name: column for name, column in request.columns.items() if name not in DERIVED}
-        request = replace(
-            request, options=request.options.model_copy(update=FLAGS), columns=own_columns | files.COLUMNS
-        )
+        request = replace(request, options=options.model_copy(update=FLAGS), columns=own_columns | files.COLUMNS)
         log = log_from_table(table, request)
         events = files.with_trip_columns(log.events)
         events = replace(events, schema=events.schema.model_copy(update={"layout": self.name}))
-        return finish(replace(log, events=events, form=f"Booking.com layout, {log.form}"))
+        form = f"Booking.com layout, {log.form}"
+        return finish(replace(log, events=events, form=form, notes=[*passed_over, *log.notes]))
 
     def files_in(self, folder: Path) -> list[Path]:
         return files.booking_files(folder)

@@ -20,6 +20,7 @@ WRITTEN = {
     "text": DATES.astype(str),
     "compact": DATES.dt.strftime("%Y%m%d%H%M%S"),
     "dates": DATES,
+    "spreadsheet": 25569 + FRAME["timestamp"] / 86_400,
 }
 
 
@@ -48,6 +49,8 @@ def with_strays(frame, time, count):
         ("text", "0000-00-00 00:00:00", 1),
         ("text", "-1", 1),
         ("compact", "0", 1),
+        ("spreadsheet", 72_700.5, 1),
+        ("spreadsheet", 2_958_465, 1),
         ("dates", pd.Timestamp(0), 7),
     ],
 )

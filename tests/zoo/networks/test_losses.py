@@ -7,11 +7,11 @@ from datamodules.reading import read_log
 from datamodules.sequences import SequenceDataModule, inclusion_probabilities
 from nextstop.specs import load_spec
 from tests.support import clicks
-from zoo.networks import losses
 from zoo.networks.cpu_layers import Dropout, attend, linear, packed
 from zoo.networks.gru import Gru
 from zoo.networks.model import build_network
-from zoo.networks.optimiser import RowAdamW
+from zoo.networks.training import losses
+from zoo.networks.training.optimiser import RowAdamW
 
 EVENTS = read_log(clicks()).events
 

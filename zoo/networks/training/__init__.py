@@ -1,0 +1,1 @@
+"""What only training needs: the losses, the optimiser, weight averaging and early stopping."""
