@@ -62,26 +62,22 @@ class Splitter:
     def ranker_fold(self, name: SplitName) -> Fold:
         """An inner fold whose queries a ranker learns from, so a sequence gives several if they are few.
 
-        They stand to the visible events as the split's own queries do: after the cut in time, at the end of a visible
-        sequence, or in sequences that are held out whole.
+        They come from after the cut in time, or else from the last tenth of each sequence.
         """
         name = self._resolved(name)
         if name == "folds":
-            return self._every_fifth_sequence()
+            # The mean of the fold models answers both known and new sequences, so the ranker learns from both.
+            each = _queries_each(np.count_nonzero(self.events.lengths >= 2))
+            return self._last_tenths(each, visible_sequences=~self._one_in(5))
         fold = self.inner_fold(name)
         each = _queries_each(len(fold.held_out))
         if each < 2 or not self.several_queries_each:
             return fold
-        events = self.events
-        if name == "time":
-            visible = fold.visible
-            tail_starts = np.ones_like(events.lengths)
-            tail_starts[np.isin(events.keys, visible.keys)] = visible.lengths
-        else:
-            last_tenths = np.clip(events.lengths // 10, 1, each)
-            tail_starts = np.maximum(events.lengths - last_tenths, 1)
-            visible = events.take(slice(None), np.minimum(tail_starts, events.lengths))
-        return Fold.of(visible, _hold_out_evenly(events, tail_starts, each))
+        if name == "last":
+            return self._last_tenths(each, visible_sequences=np.ones(self.events.n_sequences, bool))
+        tail_starts = np.ones_like(self.events.lengths)
+        tail_starts[np.isin(self.events.keys, fold.visible.keys)] = fold.visible.lengths
+        return Fold.of(fold.visible, _hold_out_evenly(self.events, tail_starts, each))
 
     def allows_repeats(self, name: SplitName) -> bool:
         """Whether enough training events repeat an earlier item of their sequence. No target is counted."""
@@ -112,16 +108,13 @@ class Splitter:
             folds.append(Fold.of(visible, held_out))
         return folds
 
-    def _every_fifth_sequence(self) -> Fold:
-        """Those are hidden whole, and give queries from their second halves."""
+    def _last_tenths(self, each: int, visible_sequences: np.ndarray) -> Fold:
+        """Up to `each` targets from the end of every sequence. Those outside the mask are hidden whole."""
         events = self.events
-        shuffled = np.argsort(hash64(events.keys, self.seed + 1))
-        chosen = np.sort(shuffled[events.lengths[shuffled] >= 2][::5])
-        hidden = events.take(chosen)
-        each = _queries_each(len(chosen))
-        tail_starts = hidden.lengths - np.clip(hidden.lengths // 2, 1, each)
-        visible = events.take(np.setdiff1d(np.arange(events.n_sequences), chosen))
-        return Fold.of(visible, _hold_out_evenly(hidden, tail_starts, each))
+        tail_starts = np.maximum(events.lengths - np.clip(events.lengths // 10, 1, each), 1)
+        chosen = np.flatnonzero(visible_sequences)
+        visible = events.take(chosen, np.minimum(tail_starts, events.lengths)[chosen])
+        return Fold.of(visible, _hold_out_evenly(events, tail_starts, each))
 
 
 def hold_out(events: Events, sequences: np.ndarray, positions: np.ndarray) -> HeldOut:

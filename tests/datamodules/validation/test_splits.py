@@ -38,8 +38,7 @@ def test_a_few_long_sequences_teach_several_queries_each_and_none_is_visible(nam
     fold = splitter_of(events, seed).ranker_fold(name)
     history, targets = fold.held_out.queries.history, fold.held_out.targets
     assert len(set(targets)) == len(targets) > 2 * len(set(history.keys))
-    assert len(fold.visible) > (0.7 if name == "folds" else 0.85) * len(events)
-    assert np.isin(history.keys, fold.visible.keys).any() == (name != "folds")
+    assert len(fold.visible) > (0.6 if name == "folds" else 0.85) * len(events)
     np.testing.assert_array_equal(history.items[history.offsets[1:] - 1], targets - 1)
     later = events.items[
         [row for target in targets for row in range(target, events.offsets[events.owners[target] + 1])]

@@ -182,6 +182,6 @@ def test_sources_stop_early_on_queries_that_neither_teach_nor_judge_the_boosters
     )
 
 
-def test_under_folds_a_ranker_learns_from_sequences_that_its_sources_never_saw():
+def test_under_folds_a_ranker_also_learns_from_sequences_that_its_sources_never_saw():
     fold = splitter_of(LOG.events).ranker_fold("folds")
-    assert len(fold.held_out) > 100 and not np.isin(fold.held_out.queries.history.keys, fold.visible.keys).any()
+    assert 0.7 < np.isin(fold.held_out.queries.history.keys, fold.visible.keys).mean() < 0.9
