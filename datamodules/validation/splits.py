@@ -67,7 +67,7 @@ class Splitter:
         name = self._resolved(name)
         if name == "folds":
             # The mean of the fold models answers both known and new sequences, so the ranker learns from both.
-            each = _queries_each(np.count_nonzero(self.events.lengths >= 2))
+            each = _queries_each(int((self.events.lengths >= 2).sum()))
             return self._last_tenths(each, visible_sequences=~self._one_in(5))
         fold = self.inner_fold(name)
         each = _queries_each(len(fold.held_out))
