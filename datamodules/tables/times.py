@@ -8,13 +8,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from datamodules.clock import EDGE_SHARE, SECOND, STRAY_SHARE
+from datamodules.clock import DAY, EDGE_SHARE, SECOND, STRAY_SHARE
 from datamodules.errors import UsageError, unknown
 from datamodules.options import DataOptions
 from datamodules.tables.values import bad_cell, not_a_number, present, try_numbers
 
 NO_TIME = np.iinfo(np.int64).min
-DURATIONS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": 86400 * SECOND}
+DURATIONS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": DAY}
 SCALES = DURATIONS | {"count": SECOND, "fraction": 10**18}
 """What one unit of a numeric time is stored as."""
 FIRST_EPOCH = 10**17

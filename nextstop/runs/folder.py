@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from datamodules.errors import UsageError
+from datamodules.utils.files import remove
 
 RECORD = "run.json"
 LOCK = "nextstop.lock"
@@ -97,12 +98,8 @@ def _is_occupied(path: Path) -> bool:
 def _clear(partial: Path) -> None:
     """Deletes everything in the folder except its lock."""
     for entry in list(partial.iterdir()):
-        if entry.name == LOCK:
-            continue
-        if entry.is_dir():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink()
+        if entry.name != LOCK:
+            remove(entry)
 
 
 def _publish(partial: Path, out: Path) -> None:

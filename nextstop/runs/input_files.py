@@ -6,13 +6,16 @@ from pathlib import Path
 import pyarrow as pa
 
 from datamodules.layout import layouts
+from nextstop.runs.folder import RECORD
+from nextstop.runs.record import DESCRIPTION_FILES, HELD_OUT_FILES, SWEEP_RESULTS, TRAINED_FILE
+from zoo.checksums import CHECKSUMS
 
-IDENTIFYING_FILES = ("run.json", "study.json")
+IDENTIFYING_FILES = (RECORD, "study.json")
 RUN_FILES = (
-    *IDENTIFYING_FILES,
-    *("config.yaml", "metrics.json", "items.parquet", "trained.safetensors", "checksums.json"),
-    *("held_out.parquet", "held_out.safetensors"),
-    *("sweep.json", "best.yaml", "trials.csv", "journal.log"),
+    *DESCRIPTION_FILES,
+    *HELD_OUT_FILES,
+    *(TRAINED_FILE, CHECKSUMS, "config.yaml"),
+    *("study.json", SWEEP_RESULTS, "best.yaml", "trials.csv", "journal.log"),
     *("logs/curves.csv", "logs/messages.txt", "stages/*/**/*", "wandb/*/**/*"),
 )
 
