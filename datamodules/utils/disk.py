@@ -1,0 +1,107 @@
+"""Arrays as long as a log. A large one is mapped from a temporary file, and is made and read in pieces.
+
+The system keeps such an array in its cache while there is room, and its file is gone once the array is.
+"""
+
+import math
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import numpy as np
+import numpy.typing as npt
+
+PIECE = 2**20
+"""How many rows are worked on at a time."""
+MOST_IN_MEMORY = 2**24
+"""An array of more bytes goes to disk."""
+
+
+class GrowingArray:
+    """An array that is written from front to back, a piece at a time."""
+
+    def __init__(self) -> None:
+        self._held: list[np.ndarray] = []
+        self._file: IO[bytes] | None = None
+        self._n_rows = 0
+
+    def __len__(self) -> int:
+        return self._n_rows
+
+    def append(self, piece: np.ndarray) -> None:
+        """All pieces must have one dtype, and differ in shape only by their length."""
+        self._held.append(piece)
+        self._n_rows += len(piece)
+        if self._n_rows * piece[:1].nbytes > MOST_IN_MEMORY:
+            self._spill()
+
+    def finish(self) -> np.ndarray:
+        """The pieces as one array. There must have been at least one, even if it was empty."""
+        first = self._held[0]
+        if self._file is None:
+            return first if len(self._held) == 1 else np.concatenate(self._held)
+        self._spill()
+        return _mapped(self._file, (self._n_rows, *first.shape[1:]), first.dtype)
+
+    def _spill(self) -> None:
+        self._file = self._file or _temporary_file()
+        self._file.writelines(np.ascontiguousarray(piece).data for piece in self._held)
+        self._held = [self._held[0][:0].copy()]  # it keeps the dtype and the shape of a row
+
+
+def pieces(n_rows: int) -> Iterator[slice]:
+    """Slices of up to PIECE rows that cover `n_rows`. There is always at least one."""
+    for start in range(0, max(n_rows, 1), PIECE):
+        yield slice(start, min(start + PIECE, n_rows))
+
+
+def whole_sequences(offsets: np.ndarray) -> Iterator[slice]:
+    """Slices of sequences that hold about PIECE events each. There is always at least one."""
+    n_sequences = len(offsets) - 1
+    start = 0
+    while True:
+        stop = min(int(np.searchsorted(offsets, offsets[start] + PIECE)), n_sequences)
+        yield slice(start, stop)
+        if stop == n_sequences:
+            return
+        start = stop
+
+
+def joined(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    """Like `np.concatenate`, but it holds only one of the arrays at a time."""
+    whole = GrowingArray()
+    for array in arrays:
+        whole.append(array)
+    return whole.finish()
+
+
+def taken(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`values[rows]`, for an array of indices."""
+    return joined(values[rows[piece]] for piece in pieces(len(rows)))
+
+
+def rows_where(mask: np.ndarray) -> np.ndarray:
+    """Like `np.flatnonzero`."""
+    return joined(piece.start + np.flatnonzero(mask[piece]) for piece in pieces(len(mask)))
+
+
+def zeros(n_rows: int, dtype: npt.DTypeLike, row_shape: tuple[int, ...] = ()) -> np.ndarray:
+    """An array to write into at any place."""
+    n_bytes = n_rows * math.prod(row_shape) * np.dtype(dtype).itemsize
+    if n_bytes <= MOST_IN_MEMORY:
+        return np.zeros((n_rows, *row_shape), dtype)
+    # The zeros are written out, so that a full disk is an error now and not a crash later.
+    file = _temporary_file()
+    block = bytes(PIECE)
+    file.writelines(block[: piece.stop - piece.start] for piece in pieces(n_bytes))
+    return _mapped(file, (n_rows, *row_shape), dtype)
+
+
+def _temporary_file() -> IO[bytes]:
+    return tempfile.TemporaryFile(prefix="nextstop-")
+
+
+def _mapped(file: IO[bytes], shape: tuple[int, ...], dtype: npt.DTypeLike) -> np.ndarray:
+    with file:
+        file.flush()
+        return np.asarray(np.memmap(file, dtype, "r+", shape=shape))
