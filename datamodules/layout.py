@@ -90,7 +90,7 @@ class Layout:
         return True
 
     def read(self, request: LogRequest) -> Log:
-        return finish(log_from_table(request.take_table(), request))
+        return finish(log_from_table(request.table, request))
 
     def files_in(self, folder: Path) -> list[Path]:
         """The files that it would read from a folder."""

@@ -30,7 +30,7 @@ class DataOptions(Options):
     """The column flags. Each field is a flag of the commands that take `--data`."""
 
     sequence: str | None = None
-    """Column that says which sequence (trip, session, user) a row belongs to."""
+    """Column that says which sequence (trip, session, user) a row belongs to. A,B joins two columns."""
     item: str | None = None
     """Column of the item to predict."""
     time: str | None = None
@@ -40,7 +40,7 @@ class DataOptions(Options):
     session_gap: str | None = None
     """Cut each user's events into trips at pauses longer than this, such as 30m or 2d."""
     where: list[str] = Field(default_factory=list)
-    """Keep only rows with COLUMN=VALUE. May be repeated."""
+    """Keep only the rows that meet a condition, such as event=view, 'rating>=4' or 'sku!~GIFT*'. May be repeated."""
     time_format: str | None = None
     """How dates are written: day-first, month-first, year-first or a strptime pattern."""
     time_unit: str | None = None

@@ -1,6 +1,7 @@
 """Raw ids at the edges, integer codes inside."""
 
-from functools import cached_property
+import unicodedata
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -29,7 +30,12 @@ class Vocabulary:
 
     @cached_property
     def _index(self) -> pd.Index:
-        return pd.Index(self.ids, dtype=object)
+        """An earlier release kept ids in any Unicode form. Those that can be are found by the composed one."""
+        index = pd.Index(self.ids, dtype=object)
+        if all(map(str.isascii, self.ids)):
+            return index
+        composed = index.map(partial(unicodedata.normalize, "NFC"))
+        return composed.where(~composed.duplicated(keep=False), index).astype(object)
 
     def encode(self, ids: Ids) -> np.ndarray:
         """The int32 code of each id, or NO_ITEM."""

@@ -14,6 +14,8 @@ from datamodules.events import Arrays
 from datamodules.items import vectors as content
 from datamodules.options import DataOptions
 from datamodules.tables.column_roles import listed, normalised
+from datamodules.tables.nested import split_lists
+from datamodules.tables.part import as_array
 from datamodules.tables.values import holds_lists, is_list, numbers, present, text_of, texts, try_numbers, vectors
 
 MANY_COLUMNS = 8
@@ -54,6 +56,8 @@ def _sort_columns(columns: list[pd.Series], options: DataOptions) -> _ColumnsByT
     measures: dict[str, np.ndarray] = {}
     for column in columns:
         name = str(column.name)
+        if name.endswith((":token_seq", ":float_seq")) and not _TEXT_NAME.search(normalised(name)):  # RecBole's lists
+            column = split_lists(column, " ")
         if holds_lists(column) or present(column).dropna().str.fullmatch(_BRACKETS).mean() == 1:
             block = _as_vectors(column)
             if block is not None:
@@ -102,13 +106,15 @@ def _words_of_lists(column: pd.Series) -> pd.Series:
 
     def words(value: object) -> Iterator[str]:
         if isinstance(value, dict):
-            yield from (f"{key}={word}" for key, inner in value.items() for word in words(inner))
+            yield from (f"{key}={word}" for key, inner in value.items() for word in words(inner) if word)
         elif is_list(value):
             yield from (word for inner in value for word in words(inner))  # type: ignore[attr-defined]
         else:
             yield from re.split(r"[\s'\"]*[][,][\s'\"]*", text_of(value))
 
-    return pd.Series([list(words(value)) for value in column])
+    is_typed = isinstance(column.dtype, pd.ArrowDtype)
+    cells = as_array(column).to_pylist(maps_as_pydicts="lossy") if is_typed else column
+    return pd.Series([list(words(value)) for value in cells])
 
 
 def _vector_columns(measures: Arrays) -> Iterator[list[str]]:

@@ -1,5 +1,6 @@
 """Files about the items themselves: the table of `--items`, and plain lists of ids."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,19 +10,22 @@ import pandas as pd
 from datamodules.errors import UsageError
 from datamodules.events import UNDATED, Arrays, Events
 from datamodules.items.column_types import content_of
+from datamodules.logs.ids import PLACEHOLDERS
 from datamodules.logs.log import Log
 from datamodules.tables.column_roles import ITEMS, find, is_row_number, listed
-from datamodules.tables.files import DataSource, NoRows, read_table
-from datamodules.tables.headers import is_numbered, no_header
+from datamodules.tables.part import NoRows
+from datamodules.tables.sources import DataSource, is_frame, label_of
+from datamodules.tables.table import open_table
 from datamodules.tables.text import about
 from datamodules.tables.times import NO_TIME, read_times
 from datamodules.tables.values import labels, text_of, texts
+from datamodules.utils import disk
 from datamodules.vocabulary import NO_ITEM, Vocabulary
 
 ID_NAMES = [*(name for name in ITEMS if name.endswith("id")), "item", "id"]
 """Names that surely mean the item's id. One such as `city` may also be an attribute."""
 AVAILABLE_FROM = "available_from"
-TITLE_NAMES = [owner + word for word in ("title", "name") for owner in ("", "item", "product", "city", "poi")]
+TITLE_NAMES = [owner + word for word in ("title", "name") for owner in ("", "item", "product", "movie", "city", "poi")]
 
 
 class _ItemTable(NamedTuple):
@@ -50,31 +54,27 @@ def with_items(log: Log, source: DataSource) -> Log:
         dates[vocabulary.encode(table.ids)] = UNDATED if table.available_from is None else table.available_from
 
     def recoded(old: Events) -> Events:
-        return replace(old, schema=schema, items=codes[old.items], content=content, available_from=dates)
+        return replace(old, schema=schema, items=disk.taken(codes, old.items), content=content, available_from=dates)
 
     events = recoded(log.events)
-    queries = replace(log.queries, history=recoded(log.queries.history))
+    history = log.queries.history
+    queries = replace(log.queries, history=events if history is log.events else recoded(history))
     notes = log.notes + table.notes
     return replace(log, events=events, vocabulary=vocabulary, queries=queries, notes=notes, has_item_table=True)
 
 
 def read_item_list(source: DataSource) -> list[str]:
     """The ids in a table's item column, or in a file with one on each line. There may be none."""
-    with about("DataFrame" if isinstance(source, pd.DataFrame) else source):
-        try:
-            table = read_table(source, ID_NAMES)
-        except NoRows:
-            return []
+    with about(label_of(source)), suppress(NoRows), open_table(source, ID_NAMES) as table:
         column = find(table.columns, *ID_NAMES)
-        if column:
-            return list(labels(table[column]).texts)
-        if len(table.columns) != 1 and isinstance(source, pd.DataFrame):
+        if column is None and len(table.columns) == 1:
+            (column,) = table.columns
+        if column is not None:
+            return list(labels(table.frame([column])[column]).texts)
+        if is_frame(source):
             raise UsageError(f"The columns are {listed(table.columns)}. Pass one of them, or name it item_id.")
-        if len(table.columns) != 1:
-            raise no_header(
-                table, "Give one id on each line, in quotes if it holds a comma, or name their column item_id."
-            )
-        return list(labels(table.iloc[:, 0]).texts)
+        raise table.no_header("Give one id on each line, in quotes if it holds a comma, or name their column item_id.")
+    return []
 
 
 def by_code(rows: np.ndarray, ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
@@ -90,9 +90,9 @@ def _read_items(source: DataSource, log: Log) -> _ItemTable:
     """Reads the item table. The log's item ids are only compared with the table's, and affect no vector."""
     options = log.options
     logged = log.vocabulary.ids
-    with about(source if not isinstance(source, pd.DataFrame) else "items"):
+    with about("items" if is_frame(source) else label_of(source)):
         table, key = _table_and_id_column(source, log)
-        found = labels(table[key])
+        found = labels(table[key]).without(PLACEHOLDERS)
         own = Vocabulary.of(found.texts)
         described = np.count_nonzero(own.encode(logged) != NO_ITEM)
         if not described:
@@ -118,15 +118,17 @@ def _read_items(source: DataSource, log: Log) -> _ItemTable:
 
 
 def _table_and_id_column(source: DataSource, log: Log) -> tuple[pd.DataFrame, str]:
-    """A table without a header is taken only if its first cell is an item of the log."""
+    """A table without a header is taken only if its first cell is a number or an item of the log."""
     names = [name for name in (log.options.item, *ID_NAMES, *ITEMS) if name and not name.isdecimal()]
-    table = read_table(source, names)
-    if is_numbered(table) and text_of(table.iat[0, 0]) not in log.vocabulary.ids:
-        raise no_header(table, "Name the column of ids item_id.")
-    key = table.columns[0] if is_numbered(table) else find(table.columns, *names)
-    if key is None or len(table.columns) < 2:
-        raise UsageError(f"The columns are {listed(table.columns)}. It needs item_id and at least one more.")
-    return table, key
+    with open_table(source, names) as table:
+        first_cell = text_of(table.head.iat[0, 0])
+        if table.numbered and not first_cell.isdecimal() and first_cell not in log.vocabulary.ids:
+            raise table.no_header("Name the column of ids item_id.")
+        key = table.columns[0] if table.numbered else find(table.columns, *names)
+        if key is None or len(table.columns) < 2:
+            raise UsageError(f"The columns are {listed(table.columns)}. It needs item_id and at least one more.")
+        table.require([key])
+        return table.frame(), key
 
 
 def _available_from(column: pd.Series, owners: np.ndarray, size: int, log: Log) -> np.ndarray | None:

@@ -1,19 +1,21 @@
-"""Rows to a log: put in order, cut into trips, coded, and parted from their coming events."""
+"""Rows to a log: cleaned, cut into trips, coded, and parted from their coming events."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from datamodules.errors import UsageError
+from datamodules.clock import plausible_dates, usual_dates
 from datamodules.events import Events, Queries, Schema
-from datamodules.logs.log import MAX_SEQUENCE_LENGTH, Log
+from datamodules.logs.ids import GrowingTexts
+from datamodules.logs.log import MAX_SEQUENCE_LENGTH, Log, SequenceIds
 from datamodules.logs.rows import LogRows
 from datamodules.options import USER, Column
 from datamodules.tables.times import read_gap
-from datamodules.tables.values import Labels
-from datamodules.utils.arrays import offsets_of, spans, stable_order
+from datamodules.utils import disk
+from datamodules.utils.arrays import spans
 from datamodules.utils.hashing import keys_of
 from datamodules.vocabulary import Vocabulary
 
@@ -21,52 +23,81 @@ COMING = -2
 """The item code of a coming event, until `finish` takes it out."""
 
 
-def in_order(rows: LogRows) -> LogRows:
-    """Sorts sequences by key, events by time, and ties by row. Sequence codes then run from 0 upwards."""
-    by_key = np.argsort(keys_of(rows.sequences.texts), kind="stable")
-    ranks = np.empty_like(by_key)
-    ranks[by_key] = np.arange(len(by_key))
-    rows = replace(rows, sequences=Labels(ranks[rows.sequences.codes], rows.sequences.texts[by_key]))
-    by_time = np.lexsort([*reversed(rows.ties), rows.times.values])
-    return rows.take(by_time[stable_order(rows.sequences.codes[by_time])])
+def without_strays(rows: LogRows, are_queries: bool, notes: list[str]) -> LogRows:
+    """Drops the rows whose date lies far from all the others.
+
+    An old history still wants an answer, so queries lose only placeholder dates, and never all their rows.
+    """
+    if rows.times.clock != "date":
+        return rows
+    times = rows.times.values
+    # A coming event may lie as far ahead as the user likes.
+    past = (times[piece][rows.items[piece] >= 0] for piece in disk.pieces(len(rows)))
+    oldest, newest = (plausible_dates if are_queries else usual_dates)(past)
+
+    def strays_in(piece: slice, offsets: np.ndarray) -> np.ndarray:
+        happened = rows.items[piece] >= 0
+        strays = happened & ((times[piece] < oldest) | (times[piece] > newest))
+        if are_queries and strays.any():
+            keeps_some = np.logical_or.reduceat(happened & ~strays, offsets[:-1])
+            strays &= np.repeat(keeps_some, np.diff(offsets))
+        return strays
+
+    strays = disk.joined(strays_in(piece, offsets) for piece, offsets in rows.pieces())
+    return rows.drop(strays, "with a stray time, far from all the others", notes)
 
 
 def cut_into_trips(rows: LogRows, gap: str) -> LogRows:
     """Starts a new sequence after each pause longer than `gap`. The trips of `u` get the ids `u_1`, `u_2` and so on."""
-    rows = in_order(rows)
-    users = rows.sequences.codes
-    new_user = np.diff(users) != 0
-    long_pause = np.diff(rows.times.values) > read_gap(gap, rows.times)
-    starts_trip = np.append(True, new_user | long_pause)
-    trip_users = users[starts_trip]
-    trips_each = np.bincount(trip_users)
-    numbers = pd.Series(spans(np.ones_like(trips_each), trips_each)).astype(str).to_numpy(dtype=object)
-    trip_ids = rows.sequences.texts[trip_users] + "_" + numbers
-    return replace(rows, sequences=Labels(np.cumsum(starts_trip) - 1, trip_ids))
+    longest_pause = read_gap(gap, rows.times)
+    trip_ids = GrowingTexts()
+    keys = disk.GrowingArray()
+    sequences = disk.GrowingArray()
+    for piece, offsets in rows.pieces():
+        starts_trip = np.append(True, np.diff(rows.times.values[piece]) > longest_pause)
+        starts_trip[offsets[:-1]] = True
+        trips_each = np.add.reduceat(starts_trip, offsets[:-1])
+        users = rows.sequence_ids.take(rows.sequences[piece][starts_trip])
+        numbers = pa.array(spans(np.ones_like(trips_each), trips_each)).cast(users.type)
+        ids = pc.binary_join_element_wise(users, numbers, pa.scalar("_", users.type))
+        trips = np.cumsum(starts_trip) - 1
+        keys.append(keys_of(ids.to_numpy(zero_copy_only=False))[trips])
+        sequences.append(len(trip_ids) + trips)
+        trip_ids.append(ids)
+    return replace(rows, keys=keys.finish(), sequences=sequences.finish(), sequence_ids=trip_ids.finish()).in_order()
 
 
-def arrange(rows: LogRows, notes: list[str]) -> LogRows:
-    """Sorts the rows, and drops those without an item unless they end their sequence."""
-    rows = in_order(rows)
-    not_last = np.append(np.diff(rows.sequences.codes) == 0, False)
-    rows = rows.drop(not_last & (rows.items.codes < 0), "without an item", notes)
-    if not len(rows.items.texts):
-        raise UsageError("No row has an item.")
-    return rows
+def without_gaps(rows: LogRows, notes: list[str]) -> LogRows:
+    """Drops the rows without an item, unless they end their sequence."""
+
+    def gaps_in(piece: slice, offsets: np.ndarray) -> np.ndarray:
+        gaps = rows.items[piece] < 0
+        gaps[offsets[1:] - 1] = False
+        return gaps
+
+    return rows.drop(disk.joined(gaps_in(*piece) for piece in rows.pieces()), "without an item", notes)
+
+
+def vocabulary_of(rows: LogRows) -> Vocabulary:
+    """Of the items that still have a row."""
+    has_row = np.zeros(len(rows.item_ids) + 1, bool)  # the last place takes the code -1
+    for piece in disk.pieces(len(rows)):
+        has_row[rows.items[piece]] = True
+    return Vocabulary.of(rows.item_ids[has_row[:-1]])
 
 
 def to_events(rows: LogRows, vocabulary: Vocabulary, columns: Mapping[str, Column], trips: bool) -> Events:
     """Sorted rows as events. A row without an item gets the code COMING."""
-    offsets = offsets_of(np.bincount(rows.sequences.codes))
-    item_codes = np.append(vocabulary.encode(rows.items.texts), np.int32(COMING))  # a missing item's label is -1
+    item_codes = np.append(vocabulary.encode(rows.item_ids), np.int32(COMING))  # a missing item's index is -1
+    first_rows = rows.offsets[:-1]
     return Events(
         Schema(n_items=len(vocabulary), clock=rows.times.clock, trips=trips, columns=dict(columns)),
-        items=item_codes[rows.items.codes],
+        items=disk.taken(item_codes, rows.items),
         times=rows.times.values,
-        offsets=offsets,
-        keys=keys_of(rows.sequences.texts),
+        offsets=rows.offsets,
+        keys=disk.taken(rows.keys, first_rows),
         columns=rows.columns,
-        traits={} if rows.users is None else {USER: rows.users[offsets[:-1]]},
+        traits={} if rows.users is None else {USER: disk.taken(rows.users, first_rows)},
     )
 
 
@@ -75,10 +106,11 @@ def finish(log: Log) -> Log:
     events = log.events
     ids = log.sequence_ids
     notes = list(log.notes)
-    ends = events.last_rows
-    asking = np.flatnonzero(events.items[ends] == COMING)
-    coming = events.known_of(ends[asking])
-    events = events.where(events.items != COMING)
+    happened = disk.joined(events.items[piece] != COMING for piece in disk.pieces(len(events)))
+    coming_rows = np.flatnonzero(~happened) if not happened.all() else np.array([], int)
+    asking = np.searchsorted(events.offsets, coming_rows, "right") - 1
+    coming = events.known_of(coming_rows)
+    events = events.where(happened)
     events = _cut_overlong(events, ids, notes)
     if not events.timed:
         events = replace(events, times=events.positions)
@@ -89,15 +121,16 @@ def finish(log: Log) -> Log:
     return replace(log, events=events.take(filled), sequence_ids=ids[filled])
 
 
-def _cut_overlong(events: Events, ids: np.ndarray, notes: list[str]) -> Events:
+def _cut_overlong(events: Events, ids: SequenceIds, notes: list[str]) -> Events:
     """Keeps each sequence's newest MAX_SEQUENCE_LENGTH events, and adds a note if that loses any."""
-    excess = np.maximum(events.lengths - MAX_SEQUENCE_LENGTH, 0)
-    n_cut = int(np.count_nonzero(excess))
+    lengths = events.lengths
+    excess = lengths[lengths > MAX_SEQUENCE_LENGTH] - MAX_SEQUENCE_LENGTH
+    n_cut = len(excess)
     if not n_cut:
         return events
     noun = "sequences" if n_cut > 1 else "sequence"
     notes.append(
         f"Cut {n_cut:,} {noun} to the newest {MAX_SEQUENCE_LENGTH:,} events, "
-        f"leaving out {excess.sum():,}; the longest is {ids[excess.argmax()]!r}."
+        f"leaving out {excess.sum():,}; the longest is {ids[lengths.argmax()]!r}."
     )
     return events.newest(MAX_SEQUENCE_LENGTH)

@@ -1,51 +1,93 @@
 """Events that a log holds twice, as after a retry or two overlapping exports."""
 
-from collections.abc import Iterable, Sequence
-
 import numpy as np
 import pandas as pd
 
+from datamodules.logs.event_rows import IN_LIST, EventRows
+from datamodules.logs.rows import LogRows
 from datamodules.tables.column_roles import is_row_number, normalised
 from datamodules.tables.values import texts
+from datamodules.utils import disk
 from datamodules.utils.hashing import hash64, keys_of
 
 
-def duplicates(
-    table: pd.DataFrame, sequences: np.ndarray, items: np.ndarray, times: Sequence[np.ndarray], read: Iterable[str]
-) -> np.ndarray:
-    """Mask of the rows that repeat an earlier one. The arrays hold the values of the columns named in `read`.
+def duplicates(rows: LogRows, events: EventRows) -> np.ndarray:
+    """Mask of the rows that repeat an earlier one in every column. They must be in order, and come from `events`."""
+    suspects = disk.joined(_suspects(rows, piece) for piece, _ in rows.pieces())
+    if not suspects.any():
+        return suspects
+    rest = _other_columns(rows, suspects, events)
+    has_single_times = _mostly_one_time(rows)
 
-    A column that only numbers the rows, such as an index or an event's id, tells no events apart.
-    """
-    keys = hash64(sequences, items)
-    for values in times:
-        keys = hash64(keys, values)
-    ordered = np.sort(keys)
-    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-    if not len(repeated):
-        return np.zeros(len(table), bool)
-    suspects = np.flatnonzero(pd.Series(keys).isin(repeated))
-    for _, column in table.drop(columns=list(read)).items():
-        if not _numbers_rows(column):
-            keys[suspects] = hash64(keys[suspects], keys_of(texts(column.iloc[suspects])))
-    if _mostly_one_time(sequences, times):
-        return _plain_copies(keys, sequences)
-    return pd.Series(keys).duplicated().to_numpy()
+    def within(piece: slice, offsets: np.ndarray) -> np.ndarray:
+        owners = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+        origins = rows.origins[piece]
+        involved = np.flatnonzero(np.isin(owners, owners[suspects[piece]]))
+        involved = involved[np.argsort(origins[involved])]  # in the order of the file
+        keys = hash64(_event_keys(rows, piece.start + involved), rest[origins[involved]])
+        copies = np.zeros(len(owners), bool)
+        copies[involved] = _plain_copies(keys, owners[involved]) if has_single_times else pd.Index(keys).duplicated()
+        return copies
+
+    return disk.joined(within(piece, offsets) for piece, offsets in rows.pieces())
+
+
+def _event_keys(rows: LogRows, chosen: np.ndarray) -> np.ndarray:
+    """A hash of the sequence, the item and the time of each of these rows."""
+    keys = hash64(rows.keys[chosen], rows.items[chosen])
+    for values in (rows.times.values, *rows.ties):
+        keys = hash64(keys, values[chosen])
+    return keys
+
+
+def _suspects(rows: LogRows, piece: slice) -> np.ndarray:
+    """Mask of the rows that share their sequence, item and time with another."""
+    ties_next = (np.diff(rows.keys[piece]) == 0) & (np.diff(rows.times.values[piece]) == 0)
+    tied = np.append(ties_next, False) | np.append(False, ties_next)
+    keys = _event_keys(rows, piece.start + np.flatnonzero(tied))
+    tied[tied.copy()] = pd.Index(keys).duplicated(keep=False)
+    return tied
+
+
+def _other_columns(rows: LogRows, suspects: np.ndarray, events: EventRows) -> np.ndarray:
+    """By origin, a hash of the suspects' other cells. Only now are those columns read."""
+    hashes = disk.zeros(len(rows.places.numbers), np.int64)
+    compared = [*events.roles.sequence, events.roles.item, *events.roles.times]
+    names = [str(name) for name, column in events.head.items() if name not in compared and not _numbers_rows(column)]
+    names += [IN_LIST] if events.has_untimed_lists else []
+    if not names:
+        return hashes
+    is_suspect = disk.zeros(len(hashes), bool)
+    for piece in disk.pieces(len(rows)):
+        is_suspect[rows.origins[piece]] = suspects[piece]
+    start = 0
+    for cells in events.pieces(names):
+        chosen = np.flatnonzero(is_suspect[start : start + len(cells)])
+        for name, column in cells.items():
+            if name in names:
+                hashes[start + chosen] = hash64(hashes[start + chosen], keys_of(texts(column.iloc[chosen])))
+        start += len(cells)
+    return hashes
 
 
 def _numbers_rows(column: pd.Series) -> bool:
-    """Whether the column only numbers the rows."""
+    """Whether the column only numbers the rows, as an index or an event's id does, and so tells no events apart."""
     if is_row_number(str(column.name)):
         return True
     is_named_so = normalised(column.name).endswith(("id", "row", "number", "num", "line", "offset"))
     return is_named_so and texts(column).is_unique
 
 
-def _mostly_one_time(sequences: np.ndarray, times: Sequence[np.ndarray]) -> bool:
+def _mostly_one_time(rows: LogRows) -> bool:
     """Whether most sequences of several events give all their events the same time."""
-    moments = pd.DataFrame(dict(enumerate(times))).groupby(sequences)
-    one_time = (moments.min() == moments.max()).all(axis=1)
-    return bool(one_time[moments.size() > 1].mean() > 0.5)
+    n_several = n_single_timed = 0
+    for piece, offsets in rows.pieces():
+        several = np.diff(offsets) > 1
+        first, last = offsets[:-1][several], offsets[1:][several] - 1
+        same = [values[piece][first] == values[piece][last] for values in (rows.times.values, *rows.ties)]
+        n_several += len(first)
+        n_single_timed += int(np.all(same, axis=0).sum())
+    return 2 * n_single_timed > n_several
 
 
 def _plain_copies(keys: np.ndarray, sequences: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from datamodules.errors import UsageError, unknown
 from datamodules.events import Events, Queries, Schema
 from datamodules.layout import layouts
 from datamodules.logs.log import MAX_SEQUENCE_LENGTH
-from datamodules.logs.rows import side_column
+from datamodules.logs.scan import side_column
 from datamodules.options import TIME, USER, DataOptions
 from datamodules.tables.text import about
 from datamodules.tables.times import NO_TIME, read_times

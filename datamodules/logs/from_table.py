@@ -1,59 +1,114 @@
 """A table to a log: choose the columns, read the rows, order them and code them."""
 
+from collections.abc import Iterator
+from itertools import chain
+
 import pandas as pd
 
+from datamodules.errors import UsageError
 from datamodules.events import Queries
-from datamodules.logs.build import arrange, cut_into_trips, to_events
+from datamodules.logs.build import cut_into_trips, to_events, vocabulary_of, without_gaps, without_strays
+from datamodules.logs.duplicates import duplicates
+from datamodules.logs.event_rows import EventRows
+from datamodules.logs.feedback import Feedback
+from datamodules.logs.ids import PLACEHOLDERS, taken_texts
 from datamodules.logs.log import Log
 from datamodules.logs.request import LogRequest
-from datamodules.logs.rows import LogRows, check_place_is_item, read_rows, select, shared_sequences, without_strays
-from datamodules.options import DataOptions
-from datamodules.tables.column_roles import CITIES, PLACES, Roles, normalised
-from datamodules.tables.headers import LINES
+from datamodules.logs.roles import confirmed, roles_by_name
+from datamodules.logs.rows import LogRows
+from datamodules.logs.scan import Scan, SideColumn
+from datamodules.options import TIME, DataOptions
+from datamodules.tables.column_roles import Roles, need
+from datamodules.tables.part import as_column
+from datamodules.tables.sequence_lines import LINES
+from datamodules.tables.table import Table
 from datamodules.tables.text import about
-from datamodules.vocabulary import Vocabulary
+from datamodules.tables.times import day_order
+from datamodules.tables.values import vectors
+from datamodules.utils import disk
 
 
-def log_from_table(table: pd.DataFrame, request: LogRequest) -> Log:
-    """The log with its coming events still in it, for `finish` to take out."""
-    form = table.attrs["form"]
-    notes = list(table.attrs.get("notes", []))
+def log_from_table(table: Table, request: LogRequest, no_items: frozenset[str] = PLACEHOLDERS) -> Log:
+    """The log with its coming events still in it, for `finish` to take out. `no_items` are texts that name no item."""
     with about(request.label):
-        options, passed_over = request.options_for(list(table.columns))
-        if form != LINES:
-            notes += passed_over
-        roles = Roles.of(list(table.columns), options)
-        if not options.item and request.vocabulary is None:
-            notes += _check_guess(table, roles)
-        notes += shared_sequences(table, roles)
-        rows = read_rows(select(table, options.where), roles, options, request.columns, notes)
-        del table
-        rows = without_strays(rows, are_queries=request.vocabulary is not None, notes=notes)
+        options, passed_over = request.options_for(table.columns)
+        notes = [] if table.form == LINES else passed_over
+        events = _event_rows(table, request, options, notes)
+        roles = events.roles
+        rows = _scan(events, request, no_items, notes).in_order()
+        if roles.times:
+            rows = rows.drop(duplicates(rows, events), "logged twice", notes)
+        rows = without_strays(rows, request.is_queries, notes)
         gap = options.session_gap if roles.times or "session_gap" not in request.remembered else None
         if gap:
             rows = cut_into_trips(rows, gap)
-        rows = arrange(rows, notes)
-        vocabulary = Vocabulary.of(rows.items.texts) if request.vocabulary is None else request.vocabulary
-        events = to_events(rows, vocabulary, request.columns, trips=bool(gap) or roles.are_trips)
-    ids = rows.sequences.texts
-    options = options if form == LINES else _options_to_remember(options, roles, rows)
-    return Log(events, vocabulary, ids, Queries(events), ids, options, request.name, notes, form)
+        rows = without_gaps(rows, notes)
+        vocabulary = vocabulary_of(rows) if request.vocabulary is None else request.vocabulary
+        coded = to_events(rows, vocabulary, request.columns, trips=bool(gap) or roles.are_trips)
+    ids = as_column(taken_texts(rows.sequence_ids, disk.taken(rows.sequences, coded.first_rows)))
+    return Log(
+        coded,
+        vocabulary,
+        sequence_ids=ids,
+        queries=Queries(coded),
+        query_ids=ids,
+        options=options if table.form == LINES else _options_to_remember(options, roles, rows),
+        name=request.name,
+        notes=[*table.notes, *notes],
+        form=table.form,
+        sequence_type=None if gap or len(roles.sequence) > 1 else table.type_of(roles.sequence[0]),
+        item_type=table.type_of(roles.item),
+    )
 
 
-def _check_guess(table: pd.DataFrame, roles: Roles) -> list[str]:
-    """Refuses an unlikely item column. Where there was a choice of columns, a note says which were taken."""
-    if normalised(roles.item) in (*PLACES, *CITIES) and not roles.are_trips:
-        check_place_is_item(table, roles)
-    if len(table.columns) <= 2 + len(roles.times):
-        return []
-    order = " and ".join(map(repr, roles.times)) or "the rows"
-    return [f"Taking {roles.sequence!r} as the sequence and {roles.item!r} as the item, in the order of {order}."]
+def _event_rows(table: Table, request: LogRequest, options: DataOptions, notes: list[str]) -> EventRows:
+    """Chooses the columns. A run's queries are read as its own log was, so their contents are not questioned."""
+    roles, passed_over = roles_by_name(table.head, options)
+    notes += passed_over
+    if roles.times and not options.time_format:
+        options = options.model_copy(update={"time_format": day_order(_column(table, roles.times[0]))})
+    events = EventRows(table, roles, options, request.vocabulary)
+    if not request.is_queries:
+        events.roles, remarks = confirmed(events.head, roles, options)
+        notes += remarks
+    table.require([*events.roles.names, *events.filtered_columns])
+    if TIME in request.columns and not roles.times:
+        raise UsageError("The model needs the time of each event. Name its column with --time.")
+    return events
+
+
+def _scan(events: EventRows, request: LogRequest, no_items: frozenset[str], notes: list[str]) -> LogRows:
+    sides = {name: _side_column(events, name, request) for name in request.columns if name != TIME}
+    used = [*events.roles.names, *(side.name for side in sides.values())]
+    reads_coming_events = any(column.known for column in request.columns.values())
+    scan = Scan(events.roles, events.options, sides, no_items, reads_coming_events)
+    feedback = Feedback(events.head, events.head.columns if request.is_queries else [*used, *events.filtered_columns])
+    for piece in events.pieces([*used, *feedback.counts], each_must_match="where" not in request.remembered):
+        scan.add(piece)
+        feedback.add(piece)
+    notes += [*events.notes, *feedback.conclude()]
+    return scan.finish(notes)
+
+
+def _side_column(events: EventRows, name: str, request: LogRequest) -> SideColumn:
+    own_name = need(events.table.columns, name, "the model uses it")
+    events.table.require([own_name])
+    column = request.columns[name]
+    if column.kind != "vector":
+        return SideColumn(own_name, column)
+    widths = (vectors(piece[own_name].dropna().head(1000)).shape[1] for piece in events.pieces([own_name]))
+    return SideColumn(own_name, column, next(filter(None, widths), 0))
+
+
+def _column(table: Table, name: str) -> Iterator[pd.Series]:
+    """A column's head, and then all of it in pieces."""
+    return (piece[name] for piece in chain([table.head], table.pieces([name])))
 
 
 def _options_to_remember(options: DataOptions, roles: Roles, rows: LogRows) -> DataOptions:
     """The flags, plus what was guessed from the file. A Unix time's unit is left open, as its size tells it."""
     decided = {
-        "sequence": None if options.session_gap else roles.sequence,
+        "sequence": None if options.session_gap and roles.user else ",".join(roles.sequence),
         "item": roles.item,
         "user": roles.user,
         "time": ",".join(roles.times) or options.time,

@@ -1,8 +1,11 @@
 """A log as it was read: events, with the raw ids that belong to them."""
 
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
 from datamodules.events import Events, Queries
 from datamodules.options import DataOptions
@@ -13,6 +16,9 @@ SYNTHETIC_TRIPS = "built-in synthetic trips"
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 """The data in a folder with this file is called synthetic in all output."""
 
+SequenceIds: TypeAlias = np.ndarray | pd.api.extensions.ExtensionArray
+"""Texts. A table's are held by Arrow, and mapped from disk if they are many."""
+
 
 @dataclass(frozen=True, eq=False)
 class Log:
@@ -20,11 +26,11 @@ class Log:
 
     events: Events
     vocabulary: Vocabulary
-    sequence_ids: np.ndarray
+    sequence_ids: SequenceIds
     """The raw id of each sequence of `events`."""
     queries: Queries
     """What `recommend` answers: a contest folder's own queries, or else the end of every sequence."""
-    query_ids: np.ndarray
+    query_ids: SequenceIds
     options: DataOptions
     """The column flags that read this log again."""
     name: str
@@ -37,3 +43,6 @@ class Log:
     """By item code, where `--items` has a title or name column: the empty text for an item that has none."""
     has_item_table: bool = False
     """Whether `--items` was given."""
+    sequence_type: pa.DataType | None = None
+    item_type: pa.DataType | None = None
+    """The types that the ids came in, if the source has types."""

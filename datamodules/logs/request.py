@@ -1,17 +1,19 @@
 """What is to be read, and how."""
 
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import pandas as pd
-
 from datamodules.logs.log import SYNTHETIC_MARKER, SYNTHETIC_TRIPS
 from datamodules.options import Column, DataOptions
-from datamodules.tables.column_roles import USERS, USUAL, find, flagged, normalised, time_names
-from datamodules.tables.files import DataSource, read_table
-from datamodules.tables.headers import is_numbered, no_header
+from datamodules.tables.column_roles import USERS, USUAL, find, flagged, names_in, time_names
+from datamodules.tables.conditions import Condition
+from datamodules.tables.nested import with_fields
+from datamodules.tables.sequence_lines import LINES, check_no_table
+from datamodules.tables.sources import DataSource, label_of, paths_of
+from datamodules.tables.table import Table, open_table
 from datamodules.tables.text import about
 from datamodules.vocabulary import Vocabulary
 
@@ -29,47 +31,50 @@ class LogRequest:
     """A fitted run's, when the log is read as queries. An item that it lacks gets the code NO_ITEM."""
     remembered: Collection[str]
     """The names of the options that come from that run. One whose column is not there is passed over."""
+    resources: ExitStack
+    """Holds the table's temporary files until the log is read."""
 
     @property
-    def path(self) -> Path | None:
-        return Path(self.source) if isinstance(self.source, str | Path) else None
+    def is_queries(self) -> bool:
+        return self.vocabulary is not None
+
+    @property
+    def folder(self) -> Path | None:
+        """The source, if it is one folder."""
+        paths = paths_of(self.source)
+        return paths[0] if len(paths) == 1 and paths[0].is_dir() else None
 
     @property
     def name(self) -> str:
         """What to call the data in output."""
-        if self.path is None:
-            return SYNTHETIC_TRIPS if self.source is None else "DataFrame"
-        path = self.path.resolve()
-        folder = path if path.is_dir() else path.parent
-        return f"{path.name} (synthetic)" if (folder / SYNTHETIC_MARKER).exists() else path.name
+        if self.source is None:
+            return SYNTHETIC_TRIPS
+        paths = [path.resolve() for path in paths_of(self.source)]
+        name = label_of([path.name for path in paths])
+        is_synthetic = any(((path if path.is_dir() else path.parent) / SYNTHETIC_MARKER).exists() for path in paths)
+        return f"{name} (synthetic)" if is_synthetic else name
 
     @property
-    def label(self) -> object:
-        """What to call it in an error: a path as the user gave it."""
-        return self.source if self.path else self.name
+    def label(self) -> str:
+        """What to call it in an error."""
+        return SYNTHETIC_TRIPS if self.source is None else label_of(self.source)
 
     @cached_property
-    def table(self) -> pd.DataFrame:
-        """The source as one table."""
+    def table(self) -> Table:
+        """The source as one table, with a column for each field of its nested records."""
         assert self.source is not None
         names = flagged(self.options)
         by_number = bool(names) and all(name.isdecimal() for name in names)
         header_words = USUAL if by_number else [*USUAL, *names]
-        allows_lines = self.vocabulary is not None or not by_number
         with about(self.label):
-            table = read_table(self.source, header_words, lines=allows_lines)
-            if is_numbered(table) and not by_number:
-                advice = "Name the columns with --sequence, --item and --time, by number if there is no header."
-                raise no_header(table, advice)
-            n_usual = len(USUAL.intersection(map(normalised, table.columns)))
-            if by_number and not is_numbered(table) and n_usual == 1:
-                return read_table(self.source)  # a lone usual word, such as the event type `order`, is no header
-        return table
-
-    def take_table(self) -> pd.DataFrame:
-        """Hands the table over and forgets it, so that its memory can be freed."""
-        table = self.table
-        del self.table
+            opening = open_table(self.source, header_words, lines=self.is_queries or not by_number, by_number=by_number)
+            table = Table([with_fields(part) for part in self.resources.enter_context(opening).parts])
+            if table.numbered and not by_number:
+                raise table.no_header(
+                    "Name the columns with --sequence, --item and --time, by number if there is no header."
+                )
+            if table.form == LINES and not self.is_queries:
+                check_no_table(table.head)
         return table
 
     def given_options(self) -> DataOptions:
@@ -79,14 +84,15 @@ class LogRequest:
     def options_for(self, columns: list[str]) -> tuple[DataOptions, list[str]]:
         """The options that a table with these columns is read by, and a note on the flags that are passed over."""
         options = self.options
-        named = {flag: [getattr(options, flag)] for flag in ("sequence", "item", "user") if getattr(options, flag)}
+        named = {flag: [getattr(options, flag)] for flag in ("item", "user") if getattr(options, flag)}
+        named = {"sequence": names_in(options.sequence, columns), **named}
         named["time"] = time_names(columns, options)
         lacking = [flag for flag, names in named.items() if not all(find(columns, name) for name in names)]
         absent = [flag for flag in lacking if flag in self.remembered]
 
         where = options.where
         if "where" in self.remembered:
-            where = [condition for condition in where if find(columns, condition.partition("=")[0])]
+            where = [condition for condition in where if find(columns, Condition.parse(condition).column)]
         changes = dict.fromkeys(absent) | {"where": where}
         if "session_gap" in self.remembered and "user" in absent and not find(columns, *USERS):
             changes["session_gap"] = None

@@ -9,8 +9,8 @@ from datamodules.errors import UsageError
 from datamodules.layout import layouts, submissions
 from datamodules.results.top_lists import LONG
 from datamodules.tables.column_roles import ITEMS, SESSIONS, USERS, find, listed, normalised
-from datamodules.tables.files import DataSource, read_table
-from datamodules.tables.headers import is_numbered, no_header
+from datamodules.tables.sources import DataSource, label_of
+from datamodules.tables.table import Table, open_table
 from datamodules.tables.text import about
 from datamodules.tables.values import bad_cell, labels, numbers, place_of, texts, whole_numbers
 
@@ -23,11 +23,11 @@ def read_recommendations(source: DataSource) -> pd.DataFrame:
 
     The result is in the long form, sorted by rank within each query. Its scores may be NaN.
     """
-    with about(_name(source)):
-        submission_names = [name for form in submissions().values() if form.has_header for name in form.columns]
-        table = read_table(source, [*_QUERY_NAMES, *ITEMS, "rank", "score", *submission_names], lines=True)
-        item = None if is_numbered(table) else find(table.columns, *ITEMS)
-        frame = _from_long(table, item) if item else _from_wide(table)
+    submission_names = [name for form in submissions().values() if form.has_header for name in form.columns]
+    names = [*_QUERY_NAMES, *ITEMS, "rank", "score", *submission_names]
+    with about(label_of(source)), open_table(source, names, lines=True) as table:
+        item = None if table.numbered else find(table.columns, *ITEMS)
+        frame = _from_long(table.frame(), item) if item else _from_wide(table.frame(), table.numbered)
         _check_no_repeat(frame, "rank", "rank")
         _check_no_repeat(frame, "item_id", "item")
     order = np.lexsort((frame["rank"], frame["sequence_id"].factorize()[0]))
@@ -36,10 +36,8 @@ def read_recommendations(source: DataSource) -> pd.DataFrame:
 
 def read_truth(source: DataSource) -> pd.DataFrame:
     """Each query's true item, as sequence_id and item_id. A contest's answers may have further columns."""
-    with about(_name(source)):
-        table = read_table(source, [*_QUERY_NAMES, *_ANSWER_NAMES], lines=True)
-        if is_numbered(table):
-            table = _with_answer_names(_without_heading(table))
+    with about(label_of(source)), open_table(source, [*_QUERY_NAMES, *_ANSWER_NAMES], lines=True) as opened:
+        table = _with_answer_names(opened) if opened.numbered else opened.frame()
         sequence, item = _answer_columns(table)
         frame = pd.DataFrame({"sequence_id": _ids(table[sequence]), "item_id": _ids(table[item])})
         for layout in layouts().values():
@@ -55,16 +53,16 @@ def _check_no_repeat(frame: pd.DataFrame, column: str, noun: str) -> None:
     again = frame.duplicated(["sequence_id", column])
     if again.any():
         row = frame[again].iloc[0]
-        place = f"{frame.index.name} {row.name}"
+        place = place_of(frame.index, int(again.argmax()))
         raise UsageError(f"{row['sequence_id']!r} has the {noun} {row[column]} again on {place}.")
 
 
-def _with_answer_names(table: pd.DataFrame) -> pd.DataFrame:
+def _with_answer_names(table: Table) -> pd.DataFrame:
     """Names the columns of headerless answers after the layout whose answers have so many."""
     names_by_width = {len(layout.answer_columns): list(layout.answer_columns) for layout in layouts().values()}
     if len(table.columns) not in names_by_width:
-        raise no_header(table, "Name the columns sequence_id and item_id.")
-    return table.set_axis(names_by_width[len(table.columns)], axis=1)
+        raise table.no_header("Name the columns sequence_id and item_id.")
+    return _without_heading(table.frame()).set_axis(names_by_width[len(table.columns)], axis=1)
 
 
 def _answer_columns(table: pd.DataFrame) -> tuple[str, str]:
@@ -78,10 +76,6 @@ def _answer_columns(table: pd.DataFrame) -> tuple[str, str]:
     if not sequence or not item:
         raise UsageError(f"The columns are {listed(table.columns)}. Name two of them sequence_id and item_id.")
     return sequence, item
-
-
-def _name(source: DataSource) -> object:
-    return "DataFrame" if isinstance(source, pd.DataFrame) else source
 
 
 def _from_long(table: pd.DataFrame, item: str) -> pd.DataFrame:
@@ -101,9 +95,9 @@ def _from_long(table: pd.DataFrame, item: str) -> pd.DataFrame:
     return pd.DataFrame({"sequence_id": ids, "rank": ranks, "item_id": _ids(table[item]), "score": scores})
 
 
-def _from_wide(table: pd.DataFrame) -> pd.DataFrame:
+def _from_wide(table: pd.DataFrame, numbered: bool) -> pd.DataFrame:
     """Reads a row for each query: its id, then its items."""
-    if is_numbered(table):
+    if numbered:
         table = _without_heading(table)
         sequence, *ranked = table.columns
     else:

@@ -19,8 +19,9 @@ def _spellings(plain: str, with_id: str) -> list[str]:
 
 # The usual names, as `normalised` spells them, and the likeliest first.
 SESSIONS = _spellings("session utrip trip sequence", "seq traj trajectory journey visit")
-USERS = _spellings("user customer visitor", "u client member shopper reviewer person account")
-GOODS = _spellings("item product sku asin poi", "i")
+USERS = _spellings("user customer visitor", "u client member shopper reviewer person account userpseudo anonymous")
+ITEM_LISTS = ["itemidlist", "itemlist", "itemids", "productidlist", "productids"]
+GOODS = [*_spellings("item product sku parentasin asin poi", "i"), *ITEM_LISTS]
 """Names for one and the same thing, where a table has several."""
 WORKS = _spellings("", "article movie track song video book")
 PLACES = _spellings("", "venue place location hotel")
@@ -32,14 +33,16 @@ DAYS = ["date", "eventdate", "checkin", "checkindate"]
 COUNTERS = ["timeframe", "order", "step"]
 USUAL = frozenset([*SESSIONS, *USERS, *ITEMS, *MOMENTS, *DAYS, *COUNTERS, "time"])
 
+_TYPE = re.compile(r":(token|float)(_seq)?$")
+"""How RecBole's headers end."""
 _TIME_LIKE = re.compile(
     r"(?i:time|date|epoch|^(year|month|week|day|hour|minute|second|position|seq)s?$|[_ ](at|ts)$)|[a-z]At$"
 )
 
 
 def normalised(name: object) -> str:
-    """A name without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", str(name)).casefold()
+    """A name without its case, spaces, punctuation and type."""
+    return re.sub(r"[\W_]+", "", _TYPE.sub("", str(name))).casefold()
 
 
 def is_row_number(name: str) -> bool:
@@ -49,7 +52,7 @@ def is_row_number(name: str) -> bool:
 
 def words_of(name: str) -> list[str]:
     """The words of `tripId`, `TRIP_ID` or `Trip ID`, in lower case."""
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", _TYPE.sub("", name)).casefold())
 
 
 def find(columns: Iterable[str], *names: str) -> str | None:
@@ -83,57 +86,76 @@ def need(columns: Iterable[str], name: str, purpose: str) -> str:
 
 def flagged(options: DataOptions) -> list[str]:
     """Every column that a flag names."""
-    times = [options.time, *options.time.split(",")] if options.time and options.time != ROW_ORDER else []
-    return [name for name in (options.sequence, options.item, options.user, *times) if name]
+    time = None if options.time == ROW_ORDER else options.time
+    joined = [name for names in (options.sequence, time) if names for name in names.split(",")]
+    return [name for name in (*joined, options.item, options.user) if name]
 
 
 @dataclass(frozen=True)
 class Roles:
     """The names of the columns that give an event's sequence, item, time and user."""
 
-    sequence: str
+    sequence: list[str]
+    """Several are joined into one id."""
     item: str
     times: list[str]
     user: str | None
 
     @property
     def are_trips(self) -> bool:
-        return _names_trips(self.sequence)
+        return _names_trips(self.sequence[-1])
+
+    @property
+    def ids(self) -> list[str]:
+        return [*self.sequence, self.item, *([self.user] if self.user else [])]
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.ids, *self.times]
 
     @classmethod
     def of(cls, columns: Sequence[str], options: DataOptions) -> "Roles":
         """Takes the columns that the flags name, and guesses the others from their names."""
-
-        def named(flag: str) -> str | None:
-            name = getattr(options, flag)
-            return need(columns, name, f"--{flag}") if name else None
-
-        sequence = named("sequence")
-        item = named("item")
-        user = named("user")
-        free = [column for column in columns if column not in (sequence, item, user)]
-        if options.session_gap:
-            user = user or sequence or find(free, *USERS, *SESSIONS)
-            sequence = user
-        sequence = sequence or find(free, *SESSIONS) or user or find(free, *USERS)
-        item = item or _usual_item([column for column in free if column != sequence], sequence)
-        if sequence is None or item is None:
+        sequence = [need(columns, name, "--sequence") for name in names_in(options.sequence, columns)]
+        item = need(columns, options.item, "--item") if options.item else None
+        user = need(columns, options.user, "--user") if options.user else None
+        free = [column for column in columns if column not in (*sequence, item, user)]
+        if options.session_gap and (user or len(sequence) < 2):
+            user = user or next(iter(sequence), None) or find(free, *USERS, *SESSIONS)
+            sequence = [user] if user else []
+        if not sequence:
+            guess = find(free, *SESSIONS) or user or find(free, *USERS)
+            sequence = [guess] if guess else []
+        item = item or _usual_item([column for column in free if column not in sequence], " ".join(sequence))
+        if not sequence or item is None:
             flags = " and ".join(f"--{flag}" for flag, found in (("sequence", sequence), ("item", item)) if not found)
             raise UsageError(f"The columns are {listed(columns)}. Say which to use with {flags}.")
-        if sequence == item:
+        if item in sequence:
             raise UsageError(f"The column {item!r} cannot be both the sequence and the item.")
         if options.time:
             times = [need(columns, name, "--time") for name in time_names(columns, options)]
         else:
-            times = _usual_times([column for column in free if column not in (sequence, item)])
+            times = _usual_times([column for column in free if column not in (*sequence, item)])
         return cls(sequence, item, times, user)
 
 
-def time_names(columns: Sequence[str], options: DataOptions) -> list[str]:
-    """The columns that --time names. It is split at commas, unless a column has that whole name."""
-    if not options.time or options.time == ROW_ORDER:
+def names_in(flag: str | None, columns: Sequence[str]) -> list[str]:
+    """The columns that a flag's value names. It is split at commas, unless a column has that whole name."""
+    if not flag:
         return []
-    return [options.time] if find(columns, options.time) else options.time.split(",")
+    return [flag] if "," not in flag or flag in columns else flag.split(",")
+
+
+def time_names(columns: Sequence[str], options: DataOptions) -> list[str]:
+    return [] if options.time == ROW_ORDER else names_in(options.time, columns)
+
+
+def which_time(doubtful: Sequence[str]) -> UsageError:
+    """The error that asks whether one of these columns is the time."""
+    return UsageError(
+        f"Does {' or '.join(map(repr, doubtful))} order the events? "
+        f"Pass --time {doubtful[0]!r}, say, or --time {ROW_ORDER} to keep the order of the rows."
+    )
 
 
 def _names_trips(name: str | None) -> bool:
@@ -150,7 +172,7 @@ def _usual_item(columns: Sequence[str], sequence: str | None) -> str | None:
         plausible = _all_of(columns, WORKS) or _all_of(columns, [*PLACES, "cityid"]) or _all_of(columns, CITIES)
     may_say_where = len(plausible) == 1 and normalised(plausible[0]) in ("placeid", "locationid", *CITIES)
     if may_say_where and not _names_trips(sequence):
-        plausible += [column for column in columns if _ends_in_id(column) and normalised(column) not in USUAL]
+        plausible += [column for column in columns if names_id(column) and normalised(column) not in (*USUAL, "id")]
     if len(plausible) > 1:
         raise UsageError(
             f"Is {' or '.join(map(repr, plausible))} the item to predict? Pass --item {plausible[0]!r}, say."
@@ -158,9 +180,10 @@ def _usual_item(columns: Sequence[str], sequence: str | None) -> str | None:
     return plausible[0] if plausible else None
 
 
-def _ends_in_id(name: str) -> bool:
+def names_id(name: str) -> bool:
+    """Whether a column of this name holds ids."""
     words = words_of(name)
-    return len(words) > 1 and words[-1] == "id"
+    return words[-1:] == ["id"] or normalised(name) in (*SESSIONS, *USERS, *GOODS)
 
 
 def _all_of(columns: Sequence[str], names: Sequence[str]) -> list[str]:
@@ -181,8 +204,5 @@ def _usual_times(columns: Sequence[str]) -> list[str]:
         return [column for column in (day, finer) if column]
     doubtful = [column for column in columns if _TIME_LIKE.search(column)]
     if doubtful:
-        raise UsageError(
-            f"Does {' or '.join(map(repr, doubtful))} order the events? "
-            f"Pass --time {doubtful[0]!r}, say, or --time {ROW_ORDER} to keep the order of the rows."
-        )
+        raise which_time(doubtful)
     return []

@@ -1,176 +1,140 @@
 """Text with a separator between its fields: CSV, TSV and the like."""
 
-import csv
-import io
 import re
-import tempfile
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.csv
 
 from datamodules.errors import UsageError
-from datamodules.tables.column_roles import normalised
+from datamodules.tables import database
+from datamodules.tables.dialect import Dialect, cells_of
 from datamodules.tables.formulas import unescaped
-from datamodules.tables.headers import HEAD_ROWS, header_row, too_many_fields, under_header
-from datamodules.tables.sequence_lines import read_sequence_lines
+from datamodules.tables.headers import column_names, read_body
+from datamodules.tables.part import Part, as_piece
+from datamodules.tables.text import MAX_LINE
 
-HEAD_LINES = 1000
-HEAD_CHARACTERS = 1 << 20
-MAX_HEADER_LENGTH = 100_000
-_SEPARATOR = re.compile(r"[,;\t|]")
-_LINE_END = re.compile(r"\r\n?|\n")
-_ESCAPED_FORMULA = re.compile(r"""(?<![^,])(?:'+\s*[-+=@][^,]*|"'+\s*[-+=@](?:[^"]|"")*")""")
+_SCAN = f"""read_csv(
+    $path, delim=$separator, quote=$quote, escape=$quote, columns=$columns, parallel=$parallel,
+    header=false, auto_detect=false, hive_partitioning=false, null_padding=true,
+    max_line_size={MAX_LINE}, buffer_size={2 * MAX_LINE}
+)"""
+_EMPTY_LINE = re.compile(r"^(```\w*)?\n", re.MULTILINE)  # a table that is pasted from Markdown stands in fences
 
 
-class _Dialect(NamedTuple):
+class PlainText(NamedTuple):
+    """A copy of a text's body that DuckDB reads exactly: UTF-8, one kind of line end, and regular quotes."""
+
+    path: Path
     separator: str
-    header: int | None
-    """The header's line, from 0."""
+    first_line: int
+    """The line of the user's file on which it starts."""
+    n_lines: int
+    has_quotes: bool
+    has_apostrophes: bool
+
+    @classmethod
+    def write(cls, blocks: Iterable[str], path: Path, separator: str, first_line: int, quotes: bool) -> "PlainText":
+        """`quotes` says whether a field may stand in quotes."""
+        n_lines = 0
+        has_quotes = has_apostrophes = False
+        with path.open("w", encoding="utf-8", newline="") as file:
+            for block in _ended(blocks):
+                if separator == " ":
+                    block = _single_spaced(block)
+                if quotes and '"' in block:
+                    has_quotes = True
+                    block = _with_regular_quotes(block, separator)
+                if block.startswith("\n") or "\n\n" in block or "```" in block:
+                    block = _EMPTY_LINE.sub(" \n", block)  # DuckDB would skip them, and we could not count the lines
+                has_apostrophes |= "'" in block
+                n_lines += block.count("\n")
+                file.write(block)
+        return cls(path, separator, first_line, n_lines, has_quotes, has_apostrophes)
+
+    def rows(self, width: int, positions: list[int], size: int) -> Iterator[pd.DataFrame]:
+        """The cells at these positions, indexed by the line on which their row starts. Empty rows are left out."""
+        cells = [f"c{position}" for position in range(width)]
+        is_filled = f"(coalesce(nullif(c0, ' '), {', '.join([*cells[1:], 'NULL'])}) IS NOT NULL)"
+        whole_row = f"concat({', '.join(cells)})"
+        n_lines = f"1 + strlen({whole_row}) - strlen(replace({whole_row}, chr(10), ''))" if self.has_quotes else "1"
+        wanted = [cells[position] for position in positions]
+        query = f"SELECT {', '.join(wanted)}, {is_filled}::TINYINT AS is_filled, {n_lines} AS n_lines FROM {_SCAN}"
+        parameters = {
+            "path": str(self.path),
+            "separator": self.separator,
+            "quote": '"' if self.has_quotes else "",
+            "columns": dict.fromkeys(cells, "VARCHAR"),
+            "parallel": not self.has_quotes,  # a field in quotes may span lines, so no thread knows where a row starts
+        }
+        next_line = last_start = self.first_line
+        for batch in database.batches(query, parameters, size, self._explain):
+            line_counts = batch["n_lines"].to_numpy()
+            ends = next_line + np.cumsum(line_counts)
+            piece = as_piece(batch, positions, pd.Index(ends - line_counts, name="line"))
+            last_start, next_line = piece.index[-1], ends[-1]
+            filled = batch["is_filled"].to_numpy().astype(bool)
+            piece = piece if filled.all() else piece[filled]
+            yield unescaped(piece) if self.has_apostrophes else piece
+        if next_line < self.first_line + self.n_lines:  # DuckDB stops there without a word
+            raise UsageError(f"Line {last_start} opens a quotation mark that is never closed.")
+
+    def _explain(self, message: str) -> UsageError:
+        found = re.search(r"on Line: (\d+)", message)
+        line = f"Line {self.first_line + int(found[1]) - 1}" if found else "A line"
+        if "Expected Number of Columns" in message:
+            return too_many_fields(line)
+        if "unterminated quote" in message:
+            return UsageError(f'{line} opens a quotation mark that is never closed. Within quotes, write " as "".')
+        if "line size" in message.lower():
+            return UsageError(f"{line} is longer than {MAX_LINE >> 20} MB.")
+        return UsageError(f"This is not a table: {message.splitlines()[0]}")
 
 
-def read_separated(text: str, wanted: set[str], lines: bool) -> pd.DataFrame:
-    """The table in a text. `wanted` holds normalised column names, and `lines` allows lines of `id item item ...`."""
-    first_lines = _LINE_END.split(text[:HEAD_CHARACTERS], HEAD_LINES)[:HEAD_LINES]
-    head = [line[:MAX_HEADER_LENGTH] for line in first_lines]
-    dialect = _detect_dialect(head, wanted, lines)
-    if dialect is None:
-        return read_sequence_lines(text)
-    separator, header = dialect
-    rows = [next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in head[header:]]
-    skip = 0 if header is None else header + 1
-    body = _below(text, skip).encode()
-    cells = _read_even(body, separator, skip, len(rows[0]))
-    if cells is None:
-        cells = _read_uneven(body, separator, skip, max(map(len, rows)) + 1)
-    if b"'" in body:
-        cells = unescaped(cells)
-    return under_header(cells, None if header is None else rows[0], f"text separated by {separator!r}")
+def delimited_part(blocks: Iterator[str], head: list[str], dialect: Dialect, copy: Path) -> Part:
+    """The table in a text that starts with the lines `head`. A plain copy of it is written to `copy`."""
+    separator, header_line = dialect
+    n_above = 0 if header_line is None else header_line + 1
+    header = None if header_line is None else cells_of(head[header_line].strip(" "), separator)
+    rows = [cells_of(line.strip(" "), separator) for line in head[n_above:]]
+    names = column_names(header, rows)
+    width = len(header) if header else max(map(len, rows))
+    text = PlainText.write(_below(blocks, n_above), copy, separator, n_above + 1, quotes=separator != "::")
+    notes: list[str] = []
+    read = partial(read_body, partial(text.rows, width), names, notes)
+    return Part(f"text separated by {separator!r}", list(names.values()), read, numbered=not header, notes=notes)
 
 
-def _detect_dialect(head: list[str], wanted: set[str], lines: bool) -> _Dialect | None:
-    """The separator and the header of a text that starts with `head`. None if it is lines of `id item item ...`."""
-    header = header_row([_SEPARATOR.split(line) for line in head[:HEAD_ROWS]], wanted)
-    if header is not None and _SEPARATOR.search(head[header]):
-        separator = _only_separator(head[header]) or _sniff_separator(head[header : header + 3])
-        return _Dialect(separator, header)
-
-    filled = [_without_formulas(line.strip()) for line in head if line.strip()]
-    n_separated = sum(bool(_SEPARATOR.search(line)) for line in filled)
-    if 2 * n_separated > len(filled):
-        separator = _sniff_separator(filled)
-        if lines and separator == "\t" and _look_like_sequences(filled):
-            return None
-        return _Dialect(separator, header)
-
-    spaced_header = header_row([line.split() for line in head[:HEAD_ROWS]], wanted)
-    if spaced_header is not None and _names_several(head[spaced_header], wanted):
-        return _Dialect(" ", spaced_header)
-    if lines:
-        return None
-    return _Dialect("\t", header)  # there is no separator, so each line is one field
+def too_many_fields(place: str) -> UsageError:
+    return UsageError(f"{place} has more fields than the header. Put quotes around fields that hold the separator.")
 
 
-def _names_several(line: str, wanted: set[str]) -> bool:
-    """Whether spaces part the names of columns. `Item ID` is one name."""
-    return normalised(line) not in wanted and len(wanted.intersection(map(normalised, line.split()))) > 1
+def _below(blocks: Iterator[str], n_lines: int) -> Iterator[str]:
+    """The text after its first lines."""
+    yield "".join(next(blocks).split("\n", n_lines)[n_lines:])
+    yield from blocks
 
 
-def _without_formulas(line: str) -> str:
-    """Blanks out escaped formulas, so that the pipe in `'+cmd|x` is not taken for a separator."""
-    return _ESCAPED_FORMULA.sub("formula", line) if "'" in line else line
+def _ended(blocks: Iterable[str]) -> Iterator[str]:
+    """The blocks, each with a line end, and then an empty line: if that is not read, a quote has swallowed it."""
+    for block in filter(None, blocks):
+        yield block if block.endswith("\n") else block + "\n"
+    yield "\n"
 
 
-def _only_separator(text: str) -> str | None:
-    """The separator, if the text holds just one kind."""
-    present = set(_SEPARATOR.findall(text))
-    return present.pop() if len(present) == 1 else None
+def _single_spaced(block: str) -> str:
+    """Columns that are aligned with spaces get one between them."""
+    return re.sub(r'("[^"\n]*")|^ +| +$|( ) +', r"\1\2", block, flags=re.MULTILINE)
 
 
-def _sniff_separator(lines: list[str]) -> str:
-    sample = "\n".join(lines) + "\n"
-    only = _only_separator(sample)
-    if only:
-        return only
-    import duckdb
-
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"autoinstall_known_extensions": False}) as db:
-        path = Path(folder, "head.csv")
-        path.write_text(sample, encoding="utf-8")
-        query = "SELECT Delimiter FROM sniff_csv(?, all_varchar=true, null_padding=true, strict_mode=false)"
-        try:
-            return str(db.execute(query, [str(path)]).fetchall()[0][0])
-        except duckdb.Error:
-            raise UsageError("This is not a table of fields parted by commas, semicolons, tabs or pipes.") from None
-
-
-def _below(text: str, lines: int) -> str:
-    """The text after its first `lines` lines."""
-    start = 0
-    for _ in range(lines):
-        line_end = _LINE_END.search(text, start)
-        start = line_end.end() if line_end else len(text)
-    return text[start:]
-
-
-def _read_even(body: bytes, separator: str, skip: int, width: int) -> pd.DataFrame | None:
-    """Reads with Arrow, which is several times quicker than pandas. None for uneven rows, quotes or padding."""
-    if not width or separator == " " or b'"' in body or f"{separator} ".encode() in body:
-        return None
-    names = [str(index) for index in range(width)]
-    kinds = dict.fromkeys(names, pa.large_string())
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(body),
-            pyarrow.csv.ReadOptions(column_names=names),
-            pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
-            pyarrow.csv.ConvertOptions(column_types=kinds, null_values=[""], strings_can_be_null=True),
-        )
-    except pa.ArrowInvalid:
-        return None
-    cells = table.to_pandas().set_axis(range(width), axis=1)
-    return cells.set_axis(pd.RangeIndex(skip + 1, skip + 1 + len(cells), name="line"))
-
-
-def _read_uneven(body: bytes, separator: str, skip: int, width: int) -> pd.DataFrame:
-    """Reads with pandas. The index holds the line on which each row starts."""
-    try:
-        cells = pd.read_csv(
-            io.BytesIO(separator.encode() * (width - 1) + b"\n" + body),  # pandas takes the width from the first line
-            sep=separator,
-            header=None,
-            names=range(width),
-            dtype=str,
-            keep_default_na=False,
-            na_values=[""],
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    except pd.errors.ParserError as error:
-        found = re.search(r"(line|row) (\d+)", str(error))
-        if not found:
-            raise UsageError(f"This is not a table: {error}") from None
-        if found[1] == "line":
-            raise too_many_fields(skip + int(found[2]) - 1) from None
-        raise UsageError(f"Line {skip + int(found[2])} opens a quotation mark that is never closed.") from None
-    cells.index = pd.RangeIndex(skip, skip + len(cells), name="line")
-    if b'"' in body and _count_lines(body) >= len(cells):  # some fields span lines
-        line_breaks = np.sum([cells[column].str.count("\n").fillna(0) for column in cells], axis=0, dtype=np.int64)
-        cells.index = pd.Index(cells.index + np.cumsum(line_breaks) - line_breaks, name="line")
-    return cells.iloc[1:]
-
-
-def _count_lines(body: bytes) -> int:
-    unfinished = 0 if body.endswith(b"\n") else 1
-    return body.count(b"\n") + unfinished
-
-
-def _look_like_sequences(lines: list[str]) -> bool:
-    """Whether each line starts with an id of its own, and the lines differ in their number of words."""
-    rows = [line.split() for line in lines]
-    ids = {words[0] for words in rows}
-    widths = {len(words) for words in rows}
-    return len(ids) == len(rows) and len(widths) > 1
+def _with_regular_quotes(block: str, separator: str) -> str:
+    """Takes the padding from before a field in quotes, and puts quotes around a field such as `"Jaws" Returns`."""
+    between = re.escape(separator)
+    if f"{separator}  " in block:
+        block = re.sub(rf'{between}  +"(?!")', f'{separator}"', block)
+    padding = "" if separator == " " else " *"
+    partly_quoted = rf'"(?<![^{between}\n]")[^"{between}\n]+"{padding}[^"{between}\n ][^{between}\n]*'
+    return re.sub(partly_quoted, lambda field: '"' + field[0].replace('"', '""') + '"', block)

@@ -1,86 +1,110 @@
-"""A file in any form, to a DataFrame whose index holds the line numbers. Text stays text."""
+"""Opens a file of any form. Its content tells the form, whatever its name."""
 
-import io
-import json
-import re
-from collections.abc import Collection, Iterator
-from itertools import islice
+import glob
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet
 
 from datamodules.errors import UsageError
-from datamodules.tables.column_roles import ITEMS, listed, normalised
-from datamodules.tables.delimited import read_separated
-from datamodules.tables.headers import header_row, under_header
-from datamodules.tables.text import decode, unpack
+from datamodules.tables import database
+from datamodules.tables.archives import ZIP_MARK, new_file
+from datamodules.tables.column_roles import listed
+from datamodules.tables.delimited import delimited_part
+from datamodules.tables.dialect import dialect_of
+from datamodules.tables.headers import Expected, column_names, read_body
+from datamodules.tables.json_records import is_json, json_part
+from datamodules.tables.part import NoRows, Part, numbered_pieces
+from datamodules.tables.sequence_lines import lines_part
+from datamodules.tables.text import NOT_TEXT, blocks_of, open_text
 
-WORKBOOK_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-JSON_BATCH = 100_000
-_FILLED = re.compile(r"\S")
-
-DataSource: TypeAlias = str | Path | pd.DataFrame
-
-
-class NoRows(UsageError):
-    """An empty file, or a header alone."""
-
-
-def read_table(source: DataSource, names: Collection[str] = (), *, lines: bool = False) -> pd.DataFrame:
-    """The table below the row that holds most of `names`. If none holds any, the columns are numbered from 1.
-
-    With `lines`, a file of lines `id item item ...` is taken too, as the columns sequence_id and item_id.
-    """
-    wanted = {normalised(name) for name in names} - {""}
-    table = _as_table(source, "DataFrame") if isinstance(source, pd.DataFrame) else _read(Path(source), wanted, lines)
-    if table.empty:
-        raise NoRows("The table has no rows.")
-    return table
+WORKBOOK_MARKS = (ZIP_MARK, b"\xd0\xcf\x11\xe0")
+HEAD_LINES = 1000
+HEAD_CHARACTERS = 2**20
+MAX_HEADER_LENGTH = 100_000
 
 
-def _read(path: Path, wanted: set[str], lines: bool) -> pd.DataFrame:
-    """Tells the file's format from its content, and reads it."""
-    if path.is_dir():
-        return _read_parquet(path)
-    data = unpack(path.read_bytes())
-    if data.startswith(b"PAR1"):
-        return _read_parquet(io.BytesIO(data))
-    if data.startswith(WORKBOOK_MARKS):
-        return _read_workbook(data, wanted)
-    text = decode(data)
-    del data
-    if not text or text.isspace():
-        raise NoRows("The file is empty.")
-    if re.match(r"\s*(\[\s*)?\{", text):
-        return _read_json(text)
-    return read_separated(text, wanted, lines)
+def file_part(path: Path, expected: Expected, scratch: Path) -> Part:
+    """A file that is no archive. It may need a copy in `scratch` for as long as it is read."""
+    with path.open("rb") as file:
+        mark = file.read(4)
+    if mark == b"PAR1":
+        return _parquet_part(path)
+    if mark in WORKBOOK_MARKS:
+        return _workbook_part(path, expected)
+    return _text_part(path, expected, new_file(scratch))
 
 
-def _as_table(frame: pd.DataFrame, form: str) -> pd.DataFrame:
-    """A frame as `read_table` returns it: named index levels as columns, text names, and rows numbered from 1."""
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    table = frame.reset_index(levels) if levels else frame
-    table = table.set_axis([str(name).strip() for name in table.columns], axis=1)
-    table = table.set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
-    table.attrs = {"form": form}
-    return table
+def _text_part(path: Path, expected: Expected, copy: Path) -> Part:
+    with open_text(path) as file:
+        start = file.read(HEAD_CHARACTERS)
+        file.seek(0)
+        if not start.strip():
+            raise NoRows("The file is empty.")
+        if start.count("\0") > len(start) / 10:
+            raise UsageError(NOT_TEXT)
+        if is_json(start):
+            return json_part(file, copy)
+        lines = start.split("\n", HEAD_LINES)[:HEAD_LINES]
+        head = ["" if line.startswith("```") else line[:MAX_HEADER_LENGTH] for line in lines]
+        dialect = dialect_of(head, expected)
+        if dialect is None:
+            return lines_part(blocks_of(file), head, copy)
+        return delimited_part(blocks_of(file), head, dialect, copy)
 
 
-def _read_parquet(source: Path | io.BytesIO) -> pd.DataFrame:
+def _parquet_part(path: Path) -> Part:
     try:
-        return _as_table(pd.read_parquet(source, dtype_backend="pyarrow"), "Parquet")
-    except (pa.ArrowException, OSError):
-        folder = "A folder must hold Parquet files alone, or a contest's files. Otherwise name one file."
-        raise UsageError(folder if isinstance(source, Path) else "The Parquet file is damaged.") from None
+        schema = pyarrow.parquet.read_schema(path)
+    except (pa.ArrowException, OSError) as error:
+        raise _damaged(str(error)) from None
+
+    def with_durations(batch: pa.RecordBatch, positions: list[int]) -> pa.RecordBatch:
+        """DuckDB gives them as bare numbers."""
+        types = zip(batch.columns, (schema[position].type for position in positions), strict=True)
+        columns = [values.cast(kind) if pa.types.is_duration(kind) else values for values, kind in types]
+        return pa.record_batch(columns, batch.column_names)
+
+    def read(positions: list[int], size: int) -> Iterator[pd.DataFrame]:
+        columns = ", ".join(f"#{position + 1} AS c{position}" for position in positions)
+        query = f"SELECT {columns} FROM read_parquet($path, hive_partitioning=false)"
+        batches = database.batches(query, {"path": glob.escape(str(path.absolute()))}, size, _damaged)
+        return numbered_pieces((with_durations(batch, positions) for batch in batches), positions, "row")
+
+    return Part("Parquet", [name.strip() for name in schema.names], read, schema.types, is_text=False)
 
 
-def _read_workbook(data: bytes, wanted: set[str]) -> pd.DataFrame:
+def _damaged(message: str) -> UsageError:
+    return UsageError(f"The Parquet file is damaged: {message.splitlines()[0]}")
+
+
+def _workbook_part(path: Path, expected: Expected) -> Part:
+    sheet, rows = _only_sheet(path, expected)
+    header_row = expected.header_among(rows)
+    n_above = 0 if header_row is None else header_row + 1
+    header = None if header_row is None else rows[header_row]
+    names = column_names(header, rows[n_above:])
+    cells = pd.DataFrame(rows, dtype=object, index=pd.RangeIndex(1, len(rows) + 1, name="row"))[n_above:]
+    cells = cells.mask(cells == "").dropna(how="all")
+
+    def read_cells(positions: list[int], size: int) -> Iterator[pd.DataFrame]:
+        return (cells[positions][start : start + size] for start in range(0, len(cells), size))
+
+    notes: list[str] = []
+    read = partial(read_body, read_cells, names, notes)
+    return Part(f"sheet {sheet!r}", list(names.values()), read, numbered=header is None, notes=notes)
+
+
+def _only_sheet(path: Path, expected: Expected) -> tuple[str, list[list]]:
+    """The name and the rows of the sheet that has a header, or else of the only one that is filled."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        with path.open("rb") as file:
+            book = CalamineWorkbook.from_filelike(file)
         sheets = {
             name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
             for name in book.sheet_names
@@ -88,57 +112,7 @@ def _read_workbook(data: bytes, wanted: set[str]) -> pd.DataFrame:
     except CalamineError as error:
         raise UsageError(f"The workbook cannot be read: {error}.") from None
     filled = {name: rows for name, rows in sheets.items() if rows}
-    named = {name: rows for name, rows in filled.items() if header_row(rows, wanted) is not None} or filled
+    named = {name: rows for name, rows in filled.items() if expected.header_among(rows) is not None} or filled
     if len(named) != 1:
         raise UsageError(f"The workbook needs one sheet with the table, but has {listed(named) or 'none'}.")
-    name, rows = named.popitem()
-    cells = pd.DataFrame(rows, dtype=object, index=pd.RangeIndex(1, len(rows) + 1, name="row"))
-    header = header_row(rows, wanted)
-    cells = cells.mask(cells == "")
-    form = f"sheet {name!r}"
-    if header is None:
-        return under_header(cells, None, form)
-    return under_header(cells.iloc[header + 1 :], rows[header], form)
-
-
-def _read_json(text: str) -> pd.DataFrame:
-    """JSON Lines, an array of records, or a map from item to anything."""
-    values = _json_values(text)
-    pieces: list[pd.DataFrame] = []
-    while batch := list(islice(values, JSON_BATCH)):  # a table takes far less memory than its records
-        lines = [line for line, _ in batch]
-        records = [record for _, record in batch]
-        if not pieces and len(records) == 1:
-            records = _records_in(records[0])
-        if not all(isinstance(record, dict) for record in records):
-            raise UsageError('Each JSON record must be an object, such as {"user_id": 1, "item_id": 2}.')
-        piece = _as_table(pd.DataFrame(records), "JSON")
-        if len(lines) == len(piece):  # each record has a line of its own
-            piece = piece.set_axis(pd.Index(lines, name="line"))
-        pieces.append(piece)
-    return pd.concat(pieces)
-
-
-def _json_values(text: str) -> Iterator[tuple[int, Any]]:
-    """Each value of the text, with its line. Numbers keep their spelling."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str)
-    line = 1
-    start = end = 0
-    while following := _FILLED.search(text, end):
-        line += text.count("\n", start, following.start())
-        start = following.start()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise UsageError(f"This is not valid JSON: {error}.") from None
-        yield line, value
-
-
-def _records_in(whole: Any) -> list[Any]:
-    """The records of a file that is one JSON value: an array, a single record, or a map keyed by item id."""
-    if isinstance(whole, list):
-        return whole
-    if any(normalised(key) in ITEMS and isinstance(value, str) for key, value in whole.items()):
-        return [whole]
-    fields = (value if isinstance(value, dict) else {"attributes": value} for value in whole.values())
-    return [{**field, "item_id": key} for key, field in zip(whole, fields, strict=True)]
+    return named.popitem()

@@ -1,63 +1,94 @@
 """Text with one sequence on each line: `id item item ...`."""
 
+from collections.abc import Iterator
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import UsageError
-from datamodules.tables.headers import LINES
+from datamodules.tables.delimited import PlainText
+from datamodules.tables.part import Part, as_array, as_piece
+from datamodules.tables.times import holds_dates, is_time_of_day
+
+LINES = "a line per sequence"
+"""The form of such a text."""
+MAX_COLUMNS = 30
+MIN_TO_JUDGE = 20
+NO_SEPARATOR = "\x1f"
+TABLE_ADVICE = "A table needs a header, or its columns by number, as in --sequence 1 --item 2 --time 3."
 
 
-def read_sequence_lines(text: str) -> pd.DataFrame:
-    """A table of sequence_id and item_id with a row for each item, indexed by line number."""
-    lines = pc.utf8_trim_whitespace(_split_lines(text))
-    filled = np.flatnonzero(pc.binary_length(lines))
-    prose = _is_prose(lines.take(filled))
-    notes = [f"Skipped line {line + 1}, which has words where the others have numbers." for line in filled[prose]]
-    filled = filled[~prose]
-    line_numbers = filled + 1
+def lines_part(blocks: Iterator[str], head: list[str], copy: Path) -> Part:
+    """A table of sequence_id and item_id with a row for each item. A plain copy of the text is written to `copy`."""
+    text = PlainText.write(blocks, copy, NO_SEPARATOR, first_line=1, quotes=False)
+    text = text._replace(has_apostrophes=False)  # only CSV files escape formulas
+    words_each = max(sum(len(line.split()) for line in head) // len(head), 1)
+    notes: list[str] = []
 
-    words = pc.utf8_split_whitespace(lines.take(filled))
-    ids = pd.Series(pc.list_element(words, 0), dtype=str)
+    def read(positions: list[int], size: int) -> Iterator[pd.DataFrame]:
+        found = []
+        for lines in text.rows(1, [0], max(size // words_each, 1)):
+            events, itemless = _events_of(lines[0].str.strip(), notes)
+            found.append((len(events), itemless))
+            yield events[positions]
+        itemless = np.concatenate([lines for _, lines in found])
+        if not any(n_events for n_events, _ in found):
+            raise UsageError("Each line holds one word. A line needs an id and its items, parted by spaces.")
+        if len(itemless):
+            count = f"{len(itemless):,}"
+            notes.append(f"Dropped the lines with an id and no item ({count}), the first on line {itemless[0]}.")
+
+    return Part(LINES, ["sequence_id", "item_id"], read, notes=notes)
+
+
+def check_no_table(events: pd.DataFrame) -> None:
+    """Refuses lines whose words stand in columns: some are dates or times, or no word is found at two positions."""
+    items = events["item_id"].reset_index(drop=True)
+    positions = items.groupby(events.index.to_numpy()).cumcount()
+    by_position = [column for _, column in items[positions < MAX_COLUMNS].groupby(positions)]
+    full = [column for column in by_position if len(column) > 0.9 * len(by_position[0])]
+    has_times = len(full) > 1 and any(holds_dates(column) or is_time_of_day(column) for column in full[1:])
+    is_even = len(full) == len(by_position) > 1 and len(full[0]) >= MIN_TO_JUDGE
+    stand_apart = sum(column.nunique() for column in full) == items.nunique() < len(items)
+    if (has_times and not all(map(holds_dates, full))) or (is_even and stand_apart):
+        raise UsageError(f"Its words stand in columns, so this is not lines of `id item item ...`. {TABLE_ADVICE}")
+
+
+def _events_of(lines: pd.Series, notes: list[str]) -> tuple[pd.DataFrame, np.ndarray]:
+    """A row for each item, and the numbers of the lines that have none."""
+    lines = lines[lines != ""]
+    prose = _is_prose(lines)
+    notes += [f"Skipped line {line}, which has words where the others have numbers." for line in lines.index[prose]]
+    lines = lines[~prose]
+
+    words = pc.utf8_split_whitespace(as_array(lines))
+    ids = pc.list_element(words, 0)
     items = pc.list_slice(words, 1)
     lengths = np.asarray(pc.list_value_length(items))
-    if not lengths.any():
-        raise UsageError("Each line holds one word. A line needs an id and its items, parted by spaces.")
-    if lengths.max() > 1:
-        _check_distinct(ids, line_numbers)
-    itemless = line_numbers[lengths == 0]
-    if len(itemless):
-        notes.append(f"Dropped the lines with an id and no item ({len(itemless):,}), the first on line {itemless[0]}.")
-
-    codes, distinct = ids.factorize()
-    sequences = pd.Categorical.from_codes(np.repeat(codes, lengths), distinct)
-    table = pd.DataFrame({"sequence_id": sequences, "item_id": pd.Series(items.flatten(), dtype=str)})
-    table.index = pd.Index(np.repeat(line_numbers, lengths), name="line")
-    table.attrs = {"form": LINES, "notes": notes}
-    return table
+    if lengths.max(initial=0) > 1:
+        _check_distinct(pd.Series(ids, lines.index, str))
+    owners = pc.list_parent_indices(items).to_numpy()
+    events = pa.table([ids.take(owners), items.flatten()], ["id", "item"])
+    return as_piece(events, [0, 1], lines.index[owners]), lines.index[lengths == 0].to_numpy()
 
 
-def _split_lines(text: str) -> pa.Array:
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return pa.array(lines, pa.large_string())
-
-
-def _check_distinct(ids: pd.Series, line_numbers: np.ndarray) -> None:
-    repeated = ids.duplicated()
-    if repeated.any():
-        first = repeated.argmax()
+def _check_distinct(ids: pd.Series) -> None:
+    repeated = ids[ids.duplicated()]
+    if len(repeated):
         raise UsageError(
-            f"Line {line_numbers[first]} starts with {ids[first]!r}, as an earlier one does. "
-            "A file without a header needs one line `id item item ...` for each sequence; a table needs a header."
+            f"Line {repeated.index[0]} starts with {repeated.iloc[0]!r}, as an earlier one does, "
+            f"so this is not one line `id item item ...` for each sequence. {TABLE_ADVICE}"
         )
 
 
-def _is_prose(lines: pa.Array) -> np.ndarray:
+def _is_prose(lines: pd.Series) -> np.ndarray:
     """Mask of a title or a footer: the few lines at the ends that start with a word, around lines of numbers alone."""
-    numeric = np.asarray(pc.match_substring_regex(lines, r"^[\d\s]+$"))
+    numeric = lines.str.fullmatch(r"[\d\s]+").to_numpy(bool)
     numeric_rows = np.flatnonzero(numeric)
     is_one_block = len(numeric_rows) > 0 and numeric[numeric_rows[0] : numeric_rows[-1]].all()
     few_others = len(lines) - len(numeric_rows) <= min(5, len(numeric_rows))
-    starts_with_word = np.asarray(pc.match_substring_regex(lines, r"^\D+(\s|$)"))
+    starts_with_word = lines.str.match(r"\D+(?:\s|$)").to_numpy(bool)
     return ~numeric & starts_with_word & (is_one_block and few_others)

@@ -1,21 +1,17 @@
-"""Files to bytes, and bytes to text."""
+"""Files to text."""
 
-import gzip
-import io
 import math
-import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
-
-import charset_normalizer
+from typing import TextIO
 
 from datamodules.errors import UsageError
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-MAX_UNPACKED_BYTES = 16 << 30
+BLOCK = 2**22
+MAX_LINE = 2**24
+NOT_TEXT = "This is not text in UTF-8, UTF-16 or Windows-1252, nor Parquet, a workbook or a usual archive."
 
 
 @contextmanager
@@ -24,53 +20,51 @@ def about(source: object) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"{source}: {error}") from None
+        raise type(error)(f"{source}: {error}") from None
     except UnicodeEncodeError as error:
         raise UsageError(f"{source}: {error.object[:60]!a} is not valid Unicode.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{source}: The text is not in one encoding throughout. Save it as UTF-8.") from None
     except OSError as error:
         raise UsageError(f"{source}: {error.strerror or error}.") from None
 
 
 def read_text(path: str | Path) -> str:
     with about(path):
-        return decode(Path(path).read_bytes())
+        data = Path(path).read_bytes()
+        return data.decode(_encoding_of(data))
 
 
-def decode(data: bytes) -> str:
-    """The text of bytes in one of ENCODINGS."""
+def open_text(path: Path) -> TextIO:
+    """The file in its own encoding. Every line end is read as a line feed."""
+    return path.open(encoding=_encoding_of(_telling_sample(path)))
+
+
+def blocks_of(file: TextIO) -> Iterator[str]:
+    """The text in blocks of whole lines."""
+    while block := file.read(BLOCK):
+        rest_of_line = file.readline(MAX_LINE)
+        if len(rest_of_line) == MAX_LINE:
+            raise UsageError(f"A line is longer than {MAX_LINE >> 20} MB.")
+        yield block + rest_of_line
+
+
+def _telling_sample(path: Path) -> bytes:
+    """The first lines that are more than ASCII, which all the encodings share."""
+    with path.open("rb") as file:
+        while block := file.read(BLOCK) + file.readline(BLOCK):
+            if not block.isascii():
+                return block + bytes(len(block) % 2)  # in UTF-16, a line end has a second byte
+    return b""
+
+
+def _encoding_of(data: bytes) -> str:
+    import charset_normalizer
+
     # The smallest sample turns off the library's judgement of prose, by which ids in valid UTF-8 can pass for cp1252.
-    text = charset_normalizer.from_bytes(
+    best = charset_normalizer.from_bytes(
         data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=ENCODINGS, preemptive_behaviour=False
     ).best()
-    if text is None:
-        raise UsageError("This is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return str(text)
-
-
-def unpack(data: bytes) -> bytes:
-    """What a gzip or zip archive holds. Other data, workbooks included, comes back as it is."""
-    try:
-        if data.startswith(b"\x1f\x8b"):
-            return _drain(gzip.GzipFile(fileobj=io.BytesIO(data)))
-        if data.startswith(b"PK\x03\x04"):
-            archive = zipfile.ZipFile(io.BytesIO(data))
-            files = [file.filename for file in archive.infolist() if not file.is_dir()]
-            names = [name for name in files if not Path(name).name.startswith(".")]
-            if "[Content_Types].xml" in names or "mimetype" in names:
-                return data
-            if len(names) == 1:
-                return _drain(archive.open(names[0]))
-            raise UsageError(f"The archive holds {len(names)} files. Unpack it, and name one file or the folder.")
-    except (OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile) as error:
-        raise UsageError(f"The archive cannot be unpacked: {error}.") from None
-    return data
-
-
-def _drain(stream: io.BufferedIOBase | IO[bytes]) -> bytes:
-    """Reads a stream to its end, unless it is longer than MAX_UNPACKED_BYTES."""
-    held = io.BytesIO()
-    while piece := stream.read(1 << 24):
-        held.write(piece)
-        if held.tell() > MAX_UNPACKED_BYTES:
-            raise UsageError(f"The archive unpacks to more than {MAX_UNPACKED_BYTES >> 30} GB. Save it as Parquet.")
-    return held.getvalue()
+    if best is None:
+        raise UsageError(NOT_TEXT)
+    return "utf_8_sig" if best.encoding == "utf_8" else best.encoding

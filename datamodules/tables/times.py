@@ -1,7 +1,8 @@
 """A column of dates, epochs or counters, to int64."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -11,7 +12,7 @@ import pandas as pd
 from datamodules.clock import DAY, EDGE_SHARE, SECOND, STRAY_SHARE
 from datamodules.errors import UsageError, unknown
 from datamodules.options import DataOptions
-from datamodules.tables.values import bad_cell, not_a_number, present, try_numbers
+from datamodules.tables.values import bad_cell, holds_lists, not_a_number, present, try_numbers
 
 NO_TIME = np.iinfo(np.int64).min
 DURATIONS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": DAY}
@@ -39,6 +40,16 @@ _PLAIN_DAY = (
     r"\d{4}\W\d\d?\W\d\d?|(?:[a-z]+\W+){1,2}\d\d?(?:st|nd|rd|th)?\W+\d{4}|(?:[a-z]+\W+)?\d\d?\W*[a-z]+\W*\d{2,4}"
 )
 """A day that starts with its year or spells its month, and so cannot be mistaken."""
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATE_LIKE = "|".join(
+    [
+        r"^(?:19|20)\d\d[./-]\d\d?[./-]\d\d?(?:$|[ T])",
+        rf"{_SHORT_DATE}(?:$|[ ,T])",
+        rf"^(?:[a-z]+,? )?(?:\d\d?\W+{_MONTH}\W+\d\d|{_MONTH}\W+\d\d?\b.*\d{{4}})",
+        r"^(?:19|20)\d\d(?:0[1-9]|1[0-2])[0-3]\d(?:\d{4}|\d{6})?$",
+        r"^(?:[89]\d{8}|1\d{9}|20\d{8})(?:\d{3}){0,3}(?:[.,]\d+)?$",
+    ]
+)
 _DATE_NAME = re.compile("date|stamp|check|available", re.IGNORECASE)
 # The day numbers that a spreadsheet leaves of its dates.
 _SERIAL_OF_1970 = 25569
@@ -80,6 +91,32 @@ def read_times(column: pd.Series, options: DataOptions) -> Times:
     read = partial(_from_text, form=options.time_format)
     times = _with_placeholders(read, written, written.str.fullmatch(_WRITTEN_PLACEHOLDERS).to_numpy(bool))
     return times._replace(values=np.append(times.values, NO_TIME)[codes])
+
+
+def day_order(pieces: Iterable[pd.Series]) -> str | None:
+    """The order of day and month in dates such as 01/02/2024, from the first piece of a column that settles it."""
+    for piece in pieces:
+        if not pd.api.types.is_string_dtype(piece.dtype):
+            return None
+        written = present(piece.drop_duplicates()).dropna()
+        if len(written) and not written.str.contains(_SHORT_DATE).any():
+            return None
+        with suppress(UsageError):  # `read_times` reports it, unless a later piece settles the order
+            _, order = _year_first(written, None)
+            if order:
+                return order
+    return None
+
+
+def holds_dates(column: pd.Series) -> bool:
+    """Whether the column's first values are dates, or numbers that would be Unix times of 1995 to 2036."""
+    sample = column.dropna().head(100)
+    if not len(sample) or holds_lists(sample):
+        return False
+    if sample.dtype.kind == "M":
+        return True
+    written = present(sample).dropna()
+    return bool(len(written)) and bool(written.str.contains(_DATE_LIKE, case=False).mean() > 0.9)
 
 
 def is_time_of_day(column: pd.Series) -> bool:

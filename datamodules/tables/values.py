@@ -1,7 +1,11 @@
 """A column as it came, to ids, numbers or vectors. Every dtype gives what its text in a CSV file would."""
 
 import datetime as dt
+import unicodedata
+import uuid
+from collections.abc import Collection
 from decimal import Decimal
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import UsageError, unknown
+from datamodules.tables.part import as_array, as_column
 from datamodules.utils.hashing import keys_of
 
 MAX_ID_LENGTH = 4096
@@ -34,21 +39,19 @@ class Labels(NamedTuple):
         """The text of each row, which is empty for a missing id."""
         return np.append(self.texts, "")[self.codes]
 
-    def take(self, rows: np.ndarray) -> "Labels":
-        """The chosen rows, each at most once, with only the texts that they use."""
-        codes = self.codes[rows]
-        if len(codes) == len(self.codes):
-            return Labels(codes, self.texts)
-        used = np.bincount(codes + 1, minlength=len(self.texts) + 1)[1:] > 0  # shifted by one for the code -1
-        new_codes = np.append(np.cumsum(used) - 1, -1)  # the last entry keeps -1 as it is
-        return Labels(new_codes[codes], self.texts[used])
+    def without(self, unwanted: Collection[str]) -> "Labels":
+        """The same rows, in which these texts are missing values."""
+        is_kept = ~pd.Index(self.texts, dtype=object).isin(unwanted)
+        if is_kept.all():
+            return self
+        new_codes = np.where(is_kept, np.cumsum(is_kept) - 1, -1)
+        return Labels(np.append(new_codes, -1)[self.codes], self.texts[is_kept])
 
 
 def place_of(index: pd.Index, row: int) -> str:
-    """Where a row stands, for a message: `line 5`, or `line 5 of test_set.csv` in a table joined from several files."""
-    if isinstance(index, pd.MultiIndex):
-        return f"{index.names[1] or 'row'} {index[row][1]} of {index[row][0]}"
-    return f"{index.name or 'row'} {index[row]}"
+    """Where a row stands, for a message: `line 5`, or `line 5 of b.csv` if the index is named `line of b.csv`."""
+    unit, _, file = str(index.name or "row").partition(" ")
+    return f"{unit} {index[row]} {file}".strip()
 
 
 def bad_cell(column: pd.Series, wrong: np.ndarray | pd.Series, complaint: str) -> UsageError:
@@ -61,7 +64,7 @@ def bad_cell(column: pd.Series, wrong: np.ndarray | pd.Series, complaint: str) -
 def text_of(value: Any) -> str:
     """One value as a CSV file would hold it."""
     if isinstance(value, str):
-        return value.strip()
+        return unicodedata.normalize("NFC", value.strip())
     if value is None or value is pd.NA or value is pd.NaT:
         return ""
     if isinstance(value, float | np.floating):
@@ -97,6 +100,12 @@ def texts(column: pd.Series) -> pd.Series:
 
 def labels(column: pd.Series) -> Labels:
     """Reads a column of ids. Values with the same text are one id, and an empty one is missing."""
+    if pd.api.types.is_integer_dtype(column.dtype):  # distinct numbers are distinct texts
+        codes, distinct = column.factorize()
+        return Labels(codes, texts(pd.Series(distinct)).to_numpy(object))
+    if column.dtype == pd.ArrowDtype(pa.uuid()):
+        codes, distinct = pd.Series(as_column(as_array(column).storage)).factorize()
+        return Labels(codes, np.array([str(uuid.UUID(bytes=value)) for value in distinct], object))
     if holds_lists(column):
         raise bad_cell(column, column.map(is_list), "is a list. Give each event a row of its own.")
     codes, distinct = column.factorize()
@@ -112,11 +121,18 @@ def labels(column: pd.Series) -> Labels:
         mantissa_bits = np.finfo(getattr(values.dtype, "numpy_dtype", values.dtype)).nmant
         inexact = (values.abs() > 2 ** (mantissa_bits + 1)).to_numpy(bool)
         refuse(inexact, "is a float too large to be an exact id. Use text.")
-    written = texts(values)
+    written = composed(texts(values))
     too_long = (written.str.len() > MAX_ID_LENGTH).to_numpy()
     refuse(too_long, f"is longer than {MAX_ID_LENGTH} characters.")
     merged, ids = written.mask(written == "").factorize()
     return Labels(np.append(merged, -1)[codes], np.asarray(ids, dtype=object))
+
+
+def composed(ids: pd.Series) -> pd.Series:
+    """Texts in Unicode's normal form C, in which `é` is always one character."""
+    if pc.all(pc.string_is_ascii(as_array(ids))).as_py() is not False:
+        return ids
+    return ids.map(partial(unicodedata.normalize, "NFC"))
 
 
 def present(column: pd.Series) -> pd.Series:
@@ -201,7 +217,7 @@ def not_a_number(column: pd.Series) -> UsageError:
     return bad_cell(column, written.str.contains(r"[, ]|\..*\."), "is not written like the column's other numbers.")
 
 
-def vectors(column: pd.Series) -> np.ndarray:
+def vectors(column: pd.Series, width: int | None = None) -> np.ndarray:
     """float32 rows from lists, or from text such as `[0.1, 0.2]` or `0.1 0.2`. A missing one is all zeros."""
     try:
         if holds_lists(column):
@@ -212,10 +228,11 @@ def vectors(column: pd.Series) -> np.ndarray:
     except (TypeError, ValueError) as error:
         raise UsageError(f"The column {column.name!r} must hold vectors of numbers: {error}.") from None
     widths = np.array([len(row) for row in rows], dtype=np.int64)
-    width = np.bincount(widths[widths > 0], minlength=1).argmax()  # the most common one
+    width = width or int(np.bincount(widths[widths > 0], minlength=1).argmax())  # the most common one
     uneven = (widths > 0) & (widths != width)
     if uneven.any():
         raise bad_cell(column, uneven, f"does not have {width} numbers, as the other vectors do.")
     matrix = np.zeros((len(rows), width), np.float32)
-    matrix[widths > 0] = [row for row in rows if len(row)]
+    if widths.any():
+        matrix[widths > 0] = [row for row in rows if len(row)]
     return np.nan_to_num(matrix, posinf=0, neginf=0)

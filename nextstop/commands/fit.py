@@ -11,7 +11,7 @@ import pandas as pd
 
 from datamodules.errors import OutOfTime
 from datamodules.events import Events, Fold
-from datamodules.tables.files import DataSource
+from datamodules.tables.sources import DataSource
 from datamodules.utils.hashing import fingerprint
 from datamodules.utils.threads import using_threads
 from datamodules.validation.metrics import MIN_SCORED

@@ -10,7 +10,7 @@ from datamodules.layout import layout_of
 from datamodules.logs.log import Log
 from datamodules.options import DataOptions
 from datamodules.reading import read_log
-from datamodules.tables.files import DataSource
+from datamodules.tables.sources import DataSource
 from datamodules.validation.metrics import Metric
 from nextstop.engine.protocol import RunProtocol
 from nextstop.output.wandb_runs import check_login

@@ -23,7 +23,7 @@ from datamodules.logs.log import Log
 from datamodules.options import TIME, DataOptions
 from datamodules.reading import read_log
 from datamodules.results.top_lists import TopLists
-from datamodules.tables.files import DataSource
+from datamodules.tables.sources import DataSource
 from datamodules.tables.values import is_list, text_of
 from datamodules.utils.terminal import say
 from datamodules.validation.metrics import CUT_OFFS, Metric, summarise

@@ -1,5 +1,6 @@
 """The contest's files and columns."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,10 +9,11 @@ import pandas as pd
 
 from datamodules.errors import UsageError
 from datamodules.events import Events
+from datamodules.logs.ids import PLACEHOLDERS
 from datamodules.options import TIME, Column, DataOptions
 from datamodules.tables.column_roles import find, listed, need, normalised
-from datamodules.tables.files import read_table
-from datamodules.tables.headers import is_numbered, no_header
+from datamodules.tables.part import Part
+from datamodules.tables.table import Table
 from datamodules.tables.text import about
 from datamodules.tables.times import DURATIONS
 from datamodules.tables.values import labels
@@ -30,6 +32,8 @@ COLUMNS = {
 }
 DERIVED = {TRIP_LENGTH: Column(kind="numeric", known=True), TRIP_DAYS: Column(kind="numeric", known=True)}
 NAMES = [*FLAGS.values(), *(name for name in COLUMNS if name != TIME)]
+NO_CITY = PLACEHOLDERS | {"0", "0.0"}
+"""City 0 stands for the stop to predict."""
 
 
 def booking_files(folder: Path) -> list[Path]:
@@ -46,43 +50,29 @@ def agrees(options: DataOptions) -> bool:
     )
 
 
-def is_booking(table: pd.DataFrame) -> bool:
+def is_booking(table: Table) -> bool:
     """Whether the table has every column of the contest."""
     return all(find(table.columns, name) for name in NAMES)
 
 
-def read_files(paths: list[Path]) -> pd.DataFrame:
-    """The files as one table, with the contest's spelling of the column names."""
-    tables = {}
-    for path in paths:
-        with about(path.name):
-            table = read_table(path, NAMES)
-            if is_numbered(table):
-                raise no_header(table, f"The Booking.com layout has the columns {listed(NAMES)}.")
-            names = {need(table.columns, name, "the Booking.com layout has it"): name for name in NAMES}
-            tables[path.name] = table.rename(columns=names)
-    return join(tables)
-
-
-def join(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    """The train trips, then the test trips, as one table. No trip may be in both."""
-    if len(tables) == 2:
-        train, test = (pd.Index(labels(table[FLAGS["sequence"]]).texts, dtype=object) for table in tables.values())
+def check_files(table: Table) -> None:
+    """Refuses a folder's files unless each has the contest's columns, and no trip is in both."""
+    for part in table.parts:
+        with about(part.name) if part.name else nullcontext():
+            if part.numbered:
+                raise Table([part]).no_header(f"The Booking.com layout has the columns {listed(NAMES)}.")
+            for name in NAMES:
+                need(part.names, name, "the Booking.com layout has it")
+    if len(table.parts) == 2:
+        train, test = map(_trip_ids, table.parts)
         both = train.intersection(test)
         if len(both):
             raise UsageError(f"The trip {both[0]!r} is in both the train and the test file.")
-    table = pd.concat(tables, join="inner")
-    table.attrs = {"form": " and ".join(tables)}
-    return table
 
 
-def hide_last_stops(table: pd.DataFrame) -> pd.DataFrame:
-    """The table with city 0, which stands for the stop to predict, as a missing value."""
-    name = need(table.columns, FLAGS["item"], "the Booking.com layout has it")
-    cities = labels(table[name])
-    written = pd.Categorical.from_codes(cities.codes, cities.texts)
-    zeros = [text for text in ("0", "0.0") if text in cities.texts]
-    return table.assign(**{name: written.remove_categories(zeros)})
+def _trip_ids(part: Part) -> pd.Index:
+    name = need(part.names, FLAGS["sequence"], "the Booking.com layout has it")
+    return pd.Index(labels(Table([part]).frame([name])[name]).texts, dtype=object)
 
 
 def with_trip_columns(events: Events) -> Events:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
-import pandas as pd
 
 from datamodules.contests.booking import files
 from datamodules.contests.booking.files import DERIVED, FLAGS, TRIP_DAYS, TRIP_LENGTH
@@ -21,6 +20,8 @@ from datamodules.network_inputs.trip_features import Recipe, TripView
 from datamodules.options import Column, SplitName
 from datamodules.synthetic import demo_trips
 from datamodules.tables.column_roles import find
+from datamodules.tables.frames import frame_part
+from datamodules.tables.table import Table, open_table
 from datamodules.tables.text import about
 from datamodules.validation.metrics import Metric
 from datamodules.validation.splits import Splitter, split_last
@@ -76,7 +77,7 @@ class BookingLayout(Layout):
     submission = Submission(["utrip_id", "city_id_1", "city_id_2", "city_id_3", "city_id_4"], has_header=True)
 
     def recognises(self, request: LogRequest) -> bool:
-        if request.source is None or (request.path and self.files_in(request.path)):
+        if request.source is None or self._contest_files(request):
             return True
         return all(find(request.table.columns, FLAGS[flag]) for flag in ("sequence", "item"))
 
@@ -84,14 +85,13 @@ class BookingLayout(Layout):
         """A table with only some of the contest's columns, or other flags, is a plain one with hidden last stops."""
         table = self._table_of(request)
         with about(request.label):
-            table = files.hide_last_stops(table)
-            options, passed_over = request.options_for(list(table.columns))
+            options, passed_over = request.options_for(table.columns)
             is_contest = files.is_booking(table) and files.agrees(options)
         if not is_contest:
-            return finish(log_from_table(table, request))
+            return finish(log_from_table(table, request, files.NO_CITY))
         own_columns = {name: column for name, column in request.columns.items() if name not in DERIVED}
         request = replace(request, options=options.model_copy(update=FLAGS), columns=own_columns | files.COLUMNS)
-        log = log_from_table(table, request)
+        log = log_from_table(table, request, files.NO_CITY)
         events = files.with_trip_columns(log.events)
         events = replace(events, schema=events.schema.model_copy(update={"layout": self.name}))
         form = f"Booking.com layout, {log.form}"
@@ -109,12 +109,17 @@ class BookingLayout(Layout):
             raise UsageError(f"{leaking[0]} tells of a trip's future, so --split time cannot use it. Take it out.")
         return events.without_columns(DERIVED)
 
-    def _table_of(self, request: LogRequest) -> pd.DataFrame:
+    def _contest_files(self, request: LogRequest) -> list[Path]:
+        return self.files_in(request.folder) if request.folder else []
+
+    def _table_of(self, request: LogRequest) -> Table:
         if request.source is None:
             trips = demo_trips()
-            return files.join({"train trips": trips.train, "test trips": trips.test})
-        paths = self.files_in(request.path) if request.path else []
-        if paths:
-            with about(request.label):
-                return files.read_files(paths)
-        return request.take_table()
+            return Table([frame_part(trips.train, "train trips"), frame_part(trips.test, "test trips")])
+        paths = self._contest_files(request)
+        if not paths:
+            return request.table
+        with about(request.label):
+            table = request.resources.enter_context(open_table(paths, files.NAMES))
+            files.check_files(table)
+        return table

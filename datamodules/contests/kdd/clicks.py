@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.csv
 
 from datamodules.contests.kdd.files import read_phases, read_vectors
 from datamodules.contests.kdd.phases import NO_PHASE, PHASE, PHASES, QUERY_TIME, queries_of

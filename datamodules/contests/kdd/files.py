@@ -8,14 +8,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 
 from datamodules.errors import UsageError
 from datamodules.items.vectors import unit_rows
 from datamodules.tables.column_roles import find
-from datamodules.tables.files import read_table
-from datamodules.tables.headers import is_numbered
+from datamodules.tables.part import NoRows
+from datamodules.tables.table import open_table
 from datamodules.tables.text import about, read_text
 from datamodules.tables.values import bad_cell, numbers, texts
 from datamodules.utils.threads import in_threads
@@ -62,43 +60,25 @@ def read_vectors(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
 
 
 def _read_lines(path: Path, schema: pa.Schema) -> pa.Table:
-    """Reads one file: quickly with Arrow if it is as the organisers wrote it, or else with the general reader."""
-    with about(path), suppress(pa.ArrowInvalid):
-        layout = pyarrow.csv.ReadOptions(column_names=schema.names, use_threads=False)
-        typed = pyarrow.csv.ConvertOptions(column_types=schema, null_values=[])
-        table = pyarrow.csv.read_csv(path, layout, convert_options=typed)
-        *ids, times = table.columns
-        checks = [pc.greater_equal(times, 0), pc.less_equal(times, 1), *map(pc.ascii_is_decimal, ids)]
-        if all(pc.all(check).as_py() for check in checks):
-            return table
-    lines = _read_table(path, tuple(schema.names))
-    _check_lines(lines, path)
-    return pa.Table.from_pandas(lines, schema, preserve_index=False)
+    """Reads one file. Columns go by their order, whether or not a header was added."""
+    *id_names, _ = names = schema.names
+    with about(path), suppress(NoRows), open_table(path, HEADER_NAMES) as table:
+        if len(table.columns) != len(names) or not (table.numbered or find(table.columns[:1], *HEADER_NAMES)):
+            raise UsageError(f"It should have no header and lines of {','.join(names)}.")
+        cells = table.frame().set_axis(names, axis=1)
+        lines = pd.DataFrame({name: texts(cells[name]) for name in id_names}).assign(time=numbers(cells["time"]))
+        _check_lines(lines, id_names)
+        return pa.Table.from_pandas(lines, schema, preserve_index=False)
+    return schema.empty_table()
 
 
-def _check_lines(lines: pd.DataFrame, path: Path) -> None:
+def _check_lines(lines: pd.DataFrame, id_names: list[str]) -> None:
     """Refuses a time outside 0 to 1, an empty id, and an id that a spreadsheet has reformatted."""
-    id_names = list(lines.columns.drop("time"))
     wrong = ~lines["time"].between(0, 1) | (lines[id_names] == "").any(axis=1)
     if wrong.any():
-        needed = f"{','.join(lines.columns)}, with a time from 0 to 1"
-        raise UsageError(f"{path}, line {wrong.idxmax()}: it should have no header and lines of {needed}.")
-    with about(path):
-        for name in id_names:
-            reformatted = lines[name].str.fullmatch(REFORMATTED)
-            if reformatted.any():
-                raise bad_cell(lines[name], reformatted, "would be taken for another id. Write ids as plain digits.")
-
-
-def _read_table(path: Path, names: tuple[str, ...]) -> pd.DataFrame:
-    """Reads a file with the general reader. Columns go by their order, whether or not a header was added."""
-    with about(path):
-        table = read_table(path, HEADER_NAMES) if path.stat().st_size else pd.DataFrame(columns=names, dtype="str")
-        columns = [str(index + 1) for index in range(len(names))] if is_numbered(table) else list(table.columns)
-        starts_right = is_numbered(table) or find(columns[:1], *HEADER_NAMES)
-        if len(columns) != len(names) or not set(table.columns) <= set(columns) or not starts_right:
-            raise UsageError(f"It should have no header and lines of {','.join(names)}.")
-        table = table.reindex(columns=columns).set_axis(names, axis=1)
-        return pd.DataFrame(
-            {name: numbers(column) if name == "time" else texts(column) for name, column in table.items()}, table.index
-        )
+        raise UsageError(f"Line {wrong.idxmax()} should be {','.join(lines.columns)}, with a time from 0 to 1.")
+    for name in id_names:
+        unusual = lines[name][~lines[name].str.isdecimal()]
+        reformatted = unusual.str.fullmatch(REFORMATTED)
+        if reformatted.any():
+            raise bad_cell(unusual, reformatted, "would be taken for another id. Write ids as plain digits.")

@@ -57,16 +57,16 @@ class KddLayout(Layout):
     leading_scores = ("kdd_ndcg@50_full", "kdd_ndcg@50_half")
 
     def recognises(self, request: LogRequest) -> bool:
-        return request.path is not None and is_kdd_folder(request.path)
+        return request.folder is not None and is_kdd_folder(request.folder)
 
     def read(self, request: LogRequest) -> Log:
-        assert request.path is not None
+        assert request.folder is not None
         options = request.given_options()
         if flagged(options) or options.session_gap or options.where:
             raise UsageError(
-                f"{request.path} is in the KDD Cup layout, which takes no column flags. Drop them, or name one file."
+                f"{request.folder} is in the KDD Cup layout, which takes no column flags. Drop them, or name one file."
             )
-        log = read_kdd(request.path, request.vocabulary)
+        log = read_kdd(request.folder, request.vocabulary)
         missing = [name for name in request.columns if name not in log.events.schema.columns]
         if missing:
             raise UsageError(f"The model uses {listed(missing)}, which the KDD Cup layout does not have.")

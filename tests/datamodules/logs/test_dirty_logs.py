@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from datamodules.clock import DAY, credible_range, stray_dates
+from datamodules.clock import DAY, credible_range, usual_dates
 from datamodules.errors import UsageError
 from datamodules.layout import splitter_of
 from datamodules.options import DataOptions
@@ -78,7 +78,7 @@ def test_no_time_of_an_ordinary_log_is_stray(seed):
     days = random.choice([2, 30, 4000]) * random.power(random.choice([1, 5]), random.choice([30, 3000]))
     open_hours = days[days % 1 > 0.4] if seed % 2 else days
     times = (19_000 * DAY + open_hours * DAY).astype(np.int64)
-    assert not stray_dates(times).any()
+    assert usual_dates([times]) == (times.min(), times.max())
     assert credible_range(times)[1] == times.max()
 
 
@@ -86,7 +86,7 @@ def test_no_time_of_an_ordinary_log_is_stray(seed):
 def test_a_time_that_is_only_somewhat_late_is_kept_but_is_not_now(late):
     times = np.random.default_rng(0).integers(19_000 * DAY, 19_030 * DAY, 5000)
     dirty = np.append(times, [times.max() + int(late * DAY), times.min() - int(late * DAY)])
-    assert not stray_dates(dirty).any()
+    assert usual_dates([dirty]) == (dirty.min(), dirty.max())
     assert credible_range(dirty) == (times.min(), times.max())
 
 

@@ -12,7 +12,6 @@ from datamodules.errors import UsageError
 from datamodules.options import Column, DataOptions
 from datamodules.reading import read_log
 from datamodules.tables import text
-from datamodules.tables.files import read_table
 
 IDS = ["007", "7", "NA", "null", "1.10", "1.1", "12345678901234567890", "12345678901234567891", "café", 'a, "b"; c|d']
 PRICE = {"price": Column(kind="numeric")}

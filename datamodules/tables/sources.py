@@ -1,0 +1,86 @@
+"""What a user may hand over as data, and the files that a path stands for."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePath
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+from urllib.parse import unquote
+
+import pandas as pd
+
+from datamodules.errors import UsageError
+
+_NO_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|changelog|synthetic)\b(\.(txt|md|rst|html|pdf))?$", re.IGNORECASE)
+"""The start of a name that a folder's reader passes over."""
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+@runtime_checkable
+class ArrowFrame(Protocol):
+    """A frame of Polars, Arrow or any other library that has the Arrow stream interface."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+DataSource: TypeAlias = str | Path | Sequence[str | Path] | pd.DataFrame | ArrowFrame
+
+
+def is_frame(source: object) -> bool:
+    return isinstance(source, pd.DataFrame | ArrowFrame) and not isinstance(source, pd.Series)
+
+
+def paths_of(source: object) -> list[Path]:
+    """The paths that a source consists of. A frame has none."""
+    given = source if isinstance(source, list | tuple) else [source]
+    return [Path(path) for path in given] if all(isinstance(path, str | Path) for path in given) else []
+
+
+def check_source(name: str, source: object) -> None:
+    if hasattr(source, "collect") and not is_frame(source):
+        raise UsageError(f"The {name} is a lazy frame. Call .collect() on it, or pass the path of its files.")
+    if not is_frame(source) and not paths_of(source):
+        kinds = "a path, a list of paths, or a frame of pandas, Polars or Arrow"
+        raise UsageError(f"The {name} must be {kinds}, not a {type(source).__name__}.")
+
+
+def label_of(source: object) -> str:
+    """What to call a source in an error: a path as the user gave it."""
+    paths = paths_of(source)
+    if not paths:
+        return "DataFrame"
+    return str(paths[0]) if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more"
+
+
+def files_in(path: Path) -> list[Path]:
+    """The file itself, or the data files of a folder or a glob, in the natural order of their names."""
+    if path.is_dir():
+        return sorted(_walk(path), key=natural_order)
+    if path.exists() or not glob.has_magic(str(path)):
+        return [path]
+    matches = map(Path, glob.glob(str(path.expanduser()), recursive=True))  # noqa: PTH207
+    return [file for match in sorted(matches, key=natural_order) if is_data(match.name) for file in files_in(match)]
+
+
+def is_data(name: str) -> bool:
+    """Whether a file or folder of this name is read with the others. `_SUCCESS`, `.DS_Store` and `README` are not."""
+    return not _NO_DATA.match(name)
+
+
+def natural_order(path: PurePath) -> list[str]:
+    """A key by which `part-2` comes before `part-10`."""
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(20), part) for part in path.parts]
+
+
+def partitions_of(file: PurePath, given: PurePath) -> dict[str, str]:
+    """The columns that stand in the names of folders such as `day=2024-05-01`, below the path that was given."""
+    n_shared = len(os.path.commonprefix([file.parts, given.parts]))
+    pairs = [folder.split("=", 1) for folder in file.parts[n_shared:-1] if "=" in folder]
+    return {unquote(name): "" if value == _NO_PARTITION else unquote(value) for name, value in pairs}
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for path in folder.iterdir():
+        if is_data(path.name):
+            yield from _walk(path) if path.is_dir() else [path]
