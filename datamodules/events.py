@@ -1,6 +1,6 @@
 """The columnar event store, and the queries and folds that are cut from it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,11 +9,21 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field
 from safetensors import safe_open
-from safetensors.numpy import load_file
 
 from datamodules.clock import SECOND, credible_range
 from datamodules.options import TIME, Column, Options
-from datamodules.utils.arrays import Selection, offsets_of, pick, prefixed, save_arrays, section, spans
+from datamodules.utils import disk
+from datamodules.utils.arrays import (
+    Selection,
+    map_arrays,
+    offsets_of,
+    pick,
+    prefixed,
+    save_arrays,
+    section,
+    select,
+    spans,
+)
 from datamodules.utils.hashing import fingerprint
 
 Arrays = Mapping[str, np.ndarray]
@@ -36,7 +46,11 @@ class Schema(Options):
 
 @dataclass(frozen=True, eq=False)
 class Events:
-    """Sequences of events as flat arrays: sequence `s` owns the rows `offsets[s]:offsets[s + 1]`, oldest first."""
+    """Sequences of events as flat arrays: sequence `s` owns the rows `offsets[s]:offsets[s + 1]`, oldest first.
+
+    The arrays of a large log are mapped from disk, and so is what the methods make of them. Arithmetic on a whole
+    array would bring it into memory, so it goes through `piecewise` or `pieces`.
+    """
 
     schema: Schema
     items: np.ndarray
@@ -81,22 +95,23 @@ class Events:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets)
+        return disk.piecewise(np.subtract, self.offsets[1:], self.first_rows)
 
     @property
     def owners(self) -> np.ndarray:
         """The index of each event's sequence."""
-        return np.repeat(np.arange(self.n_sequences), self.lengths)
+        pieces = disk.whole_sequences(self.offsets)
+        return disk.joined(np.arange(piece.start, piece.stop).repeat(self.lengths[piece]) for piece in pieces)
 
     @property
     def positions(self) -> np.ndarray:
         """Each event's place in its sequence, from 0."""
-        return spans(np.zeros_like(self.lengths), self.lengths)
+        return self.piecewise(lambda piece: np.arange(len(piece)) - piece.first_rows.repeat(piece.lengths))
 
     @property
     def ages(self) -> np.ndarray:
         """How many events follow each one in its sequence."""
-        return np.repeat(self.last_rows, self.lengths) - np.arange(len(self))
+        return self.piecewise(lambda piece: piece.last_rows.repeat(piece.lengths) - np.arange(len(piece)))
 
     @property
     def first_rows(self) -> np.ndarray:
@@ -105,12 +120,15 @@ class Events:
     @property
     def last_rows(self) -> np.ndarray:
         """The row of each sequence's newest event."""
-        return self.offsets[1:] - 1
+        return disk.piecewise(lambda ends: ends - 1, self.offsets[1:])
 
     @cached_property
     def counts(self) -> np.ndarray:
         """The number of events of each item."""
-        return np.bincount(self.items, minlength=self.n_items)
+        counts = np.zeros(self.n_items, np.int64)
+        for piece in disk.pieces(len(self)):
+            counts += np.bincount(self.items[piece], minlength=self.n_items)
+        return counts
 
     @property
     def described(self) -> np.ndarray:
@@ -138,10 +156,14 @@ class Events:
             return np.inf
         if given is not None:
             return given * SECOND
-        same_sequence = self.positions[1:] > 0
-        gaps = np.diff(self.times)[same_sequence]
-        gaps = gaps[gaps > 0]
-        return median_gaps * float(np.median(gaps)) if len(gaps) else np.inf
+
+        def positive_gaps(piece: Events) -> np.ndarray:
+            same_sequence = piece.positions[1:] > 0
+            gaps = np.diff(piece.times)[same_sequence]
+            return gaps[gaps > 0]
+
+        gaps = self.piecewise(positive_gaps)
+        return median_gaps * disk.median(gaps) if len(gaps) else np.inf
 
     def existing(self, undated: np.ndarray | bool) -> np.ndarray:
         """Mask of the items that exist by the end of these events. `undated` decides for those without a date."""
@@ -157,49 +179,80 @@ class Events:
 
     def repeats(self) -> np.ndarray:
         """For each sequence, the number of events whose item stands earlier in it."""
-        # One number for each (sequence, item), so that sorting puts a repeat next to its original.
-        pairs = np.sort(self.owners * self.n_items + self.items)
-        repeated = pairs[1:][pairs[1:] == pairs[:-1]]
-        return np.bincount(repeated // self.n_items, minlength=self.n_sequences)
+
+        def count(piece: Events) -> np.ndarray:
+            # One number for each (sequence, item), so that sorting puts a repeat next to its original.
+            pairs = np.sort(piece.owners * piece.n_items + piece.items)
+            repeated = pairs[1:][pairs[1:] == pairs[:-1]]
+            return np.bincount(repeated // piece.n_items, minlength=piece.n_sequences)
+
+        return self.piecewise(count)
 
     def known_of(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """The columns that are known before an event happens, at these rows. It becomes a query's `coming`."""
         values = {TIME: self.times, **self.columns}
-        return {name: values[name][rows] for name, column in self.schema.columns.items() if column.known}
+        return pick({name: values[name] for name, column in self.schema.columns.items() if column.known}, rows)
 
-    def gather(self, sequences: Selection, rows: np.ndarray, lengths: np.ndarray) -> Self:
+    def pieces(self) -> Iterator[Self]:
+        """Views of whole sequences, each small enough for arithmetic in memory. There is always at least one."""
+        return map(self.view, disk.whole_sequences(self.offsets))
+
+    def piecewise(self, function: Callable[[Self], np.ndarray]) -> np.ndarray:
+        """`function(self)`, for a function that treats each sequence by itself."""
+        return disk.joined(map(function, self.pieces()))
+
+    def view(self, sequences: slice) -> Self:
+        """Consecutive sequences, which share their arrays with these events."""
+        start, stop, _ = sequences.indices(self.n_sequences)
+        if stop - start == self.n_sequences:
+            return self
+        rows = slice(self.offsets[start], self.offsets[stop])
+        return self.gather(sequences, rows, np.diff(self.offsets[start : stop + 1]))
+
+    def gather(self, sequences: Selection, rows: Selection, lengths: np.ndarray) -> Self:
         """New events made of `rows`, cut into sequences of `lengths` that keep the keys and traits of `sequences`."""
         return replace(
             self,
-            items=self.items[rows],
-            times=self.times[rows],
+            items=select(self.items, rows),
+            times=select(self.times, rows),
             offsets=offsets_of(lengths),
-            keys=self.keys[sequences],
+            keys=select(self.keys, sequences),
             columns=pick(self.columns, rows),
             traits=pick(self.traits, sequences),
         )
 
     def take(self, sequences: Selection, lengths: np.ndarray | None = None) -> Self:
         """The chosen sequences, whole or cut to their first `lengths` events."""
-        lengths = self.lengths[sequences] if lengths is None else lengths
-        return self.gather(sequences, spans(self.first_rows[sequences], lengths), lengths)
+        lengths = select(self.lengths, sequences) if lengths is None else lengths
+        return self.gather(sequences, spans(select(self.first_rows, sequences), lengths), lengths)
 
     def where(self, keep: np.ndarray) -> Self:
         """The events that a mask keeps. Every sequence stays, if need be empty."""
         if keep.all():
             return self
-        return self.gather(slice(None), np.flatnonzero(keep), self.count_each(keep))
+        return self.gather(slice(None), disk.rows_where(keep), self.count_each(keep))
 
     def count_each(self, mask: np.ndarray) -> np.ndarray:
         """For each sequence, the number of its events within the mask."""
-        return np.diff(offsets_of(mask)[self.offsets])
+
+        def count(sequences: slice) -> np.ndarray:
+            bounds = self.offsets[sequences.start : sequences.stop + 1]
+            running_count = offsets_of(mask[bounds[0] : bounds[-1]])
+            return np.diff(running_count[bounds - bounds[0]])
+
+        return disk.joined(map(count, disk.whole_sequences(self.offsets)))
+
+    def running_sums(self, values: np.ndarray) -> np.ndarray:
+        """For each event, the int64 sum of `values` from the start of its sequence up to itself. For one piece."""
+        sums = offsets_of(values)
+        return sums[1:] - sums[self.first_rows].repeat(self.lengths)
 
     def newest(self, limit: int) -> Self:
         """Each sequence cut to its newest events."""
         if self.lengths.max(initial=0) <= limit:
             return self
-        lengths = np.minimum(self.lengths, limit)
-        starts = self.offsets[1:] - lengths
+        lengths = disk.piecewise(lambda whole: np.minimum(whole, limit), self.lengths)
+        starts = disk.piecewise(np.subtract, self.offsets[1:], lengths)
         return self.gather(slice(None), spans(starts, lengths), lengths)
 
     def without_columns(self, names: Collection[str]) -> Self:
@@ -209,7 +262,7 @@ class Events:
 
     def reversed(self) -> Self:
         """Every sequence backwards."""
-        rows = np.repeat(self.last_rows, self.lengths) - self.positions
+        rows = disk.piecewise(lambda owners, ages: self.first_rows[owners] + ages, self.owners, self.ages)
         return self.gather(slice(None), rows, self.lengths)
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -220,13 +273,18 @@ class Events:
         return own | sides | dates
 
     def save(self, path: Path) -> None:
+        """Writes the arrays as they are, for another process to map. `event_files` writes them small, to keep."""
         save_arrays(self.arrays(), path, {"schema": self.schema.model_dump_json()})
 
     @classmethod
     def load(cls, path: Path) -> Self:
         with safe_open(path, "numpy") as file:
             schema = Schema.model_validate_json(file.metadata()["schema"])
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return cls.from_arrays(schema, map_arrays(path))
+
+    @classmethod
+    def from_arrays(cls, schema: Schema, arrays: Arrays) -> Self:
+        """It undoes `arrays`."""
         return cls(
             schema,
             items=arrays["items"],
@@ -270,12 +328,14 @@ class HeldOut:
 
     queries: Queries
     targets: np.ndarray
+    share: float = 1.0
+    """The share of its queries that the split gave. It is below 1 where they were too many."""
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def take(self, rows: Selection) -> "HeldOut":
-        return HeldOut(self.queries.take(rows), self.targets[rows])
+        return HeldOut(self.queries.take(rows), select(self.targets, rows), self.share)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -288,7 +348,7 @@ class HeldOut:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        arrays = load_file(path.with_suffix(".answers"))
+        arrays = map_arrays(path.with_suffix(".answers"))
         queries = Queries(Events.load(path), section("coming", arrays), arrays.get("existing"))
         return cls(queries, arrays["targets"])
 

@@ -15,9 +15,9 @@ class Damaged(Exception):
 
 
 def seal(folder: Path, names: Iterable[str] | None = None) -> None:
-    """Records the checksums of these files, or of all in the folder."""
+    """Records the checksums of these files, or of all in the folder and below it."""
     if names is None:
-        names = sorted(path.name for path in folder.iterdir())
+        names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
     checksums = {name: _checksum(folder / name) for name in names if (folder / name).is_file()}
     (folder / CHECKSUMS).write_text(json.dumps(checksums, indent=1))
 

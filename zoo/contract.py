@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from safetensors.numpy import load_file
 
 from datamodules.events import Arrays, Events, Fold, HeldOut, Queries
+from datamodules.utils import disk
 from datamodules.utils.arrays import save_arrays
 from datamodules.validation.metrics import Metric
 from datamodules.vocabulary import NO_ITEM
@@ -49,8 +50,11 @@ class Context(Protocol):
     def budget(self) -> Budget:
         """The time that this fit may take."""
 
-    def ranker_fold(self, events: Events) -> Fold:
-        """An inner split of the events, made like the run's own, with many queries to train a ranker on."""
+    def ranker_fold(self, events: Events, n_wanted: int = 0) -> Fold:
+        """An inner split of the events, made like the run's own, with many queries to train a ranker on.
+
+        Of very many it gives a sample, which is never smaller than `n_wanted`.
+        """
 
     def fit(
         self,
@@ -201,11 +205,11 @@ class Model(ABC, Generic[Config]):
     def _chunks(self, queries: Queries, width: int) -> Iterator[tuple[np.ndarray, Queries]]:
         """Splits the queries that have a known item into chunks, and yields each with its row numbers."""
         if self.reads_unseen:
-            known = queries.history.where(queries.history.items != NO_ITEM)
+            known = queries.history.where(disk.piecewise(lambda items: items != NO_ITEM, queries.history.items))
         else:
             known = self.catalogue.known_in(queries.history)
             queries = replace(queries, history=known)
-        answerable = np.flatnonzero(known.lengths)
+        answerable = disk.rows_where(known.lengths)
         size = max(1, CELLS_PER_CHUNK // max(width, 256))
         for start in range(0, len(answerable), size):
             rows = answerable[start : start + size]

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from datamodules.events import Events
+from datamodules.utils import disk
 from datamodules.utils.search import bound_of_lowest
 from datamodules.utils.threads import in_threads, kernel
 from datamodules.vocabulary import NO_ITEM
@@ -18,22 +19,22 @@ BLOCK = 64
 
 
 class Ranking(NamedTuple):
-    """A row a query, best first. A short row ends in NO_ITEM, with the score -inf."""
+    """A row a query, best first. A short row ends in NO_ITEM, with the score -inf. A large one is mapped from disk."""
 
     items: np.ndarray
     scores: np.ndarray
 
     @classmethod
     def empty(cls, n_queries: int, k: int) -> Self:
-        return cls(np.full((n_queries, k), NO_ITEM, np.int32), np.full((n_queries, k), -np.inf, np.float32))
+        return cls(disk.full(n_queries, NO_ITEM, np.int32, (k,)), disk.full(n_queries, -np.inf, np.float32, (k,)))
 
     def take(self, rows: np.ndarray) -> "Ranking":
         return Ranking(self.items[rows], self.scores[rows])
 
     @classmethod
     def join(cls, rankings: list[Self]) -> Self:
-        items = np.concatenate([part.items for part in rankings])
-        scores = np.concatenate([part.scores for part in rankings])
+        items = disk.joined(part.items for part in rankings)
+        scores = disk.joined(part.scores for part in rankings)
         return cls(items, scores)
 
 
@@ -59,9 +60,11 @@ class Catalogue:
 
     def known_in(self, history: Events) -> Events:
         """The histories without the items that are unknown to the model."""
-        items = history.items
-        is_known = self.offered[items] | (self.counts[items] > 0)
-        return history.where((items != NO_ITEM) & is_known)
+
+        def are_known(items: np.ndarray) -> np.ndarray:
+            return (items != NO_ITEM) & (self.offered[items] | (self.counts[items] > 0))
+
+        return history.where(disk.piecewise(are_known, history.items))
 
     @cached_property
     def by_popularity(self) -> np.ndarray:
@@ -79,7 +82,7 @@ class Catalogue:
     def barred(self, history: Events) -> tuple[np.ndarray, np.ndarray]:
         """The items that each query must not get, as offsets and a flat array."""
         if self.repeats:
-            return np.zeros_like(history.offsets), history.items[:0]
+            return disk.zeros(len(history.offsets), np.int64), history.items[:0]
         return history.offsets, history.items
 
     def best(self, history: Events, items: np.ndarray, scores: np.ndarray, k: int) -> Ranking:

@@ -7,22 +7,37 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from datamodules.utils import disk
+
 ABSENT = -1
 Selection = np.ndarray | slice
 
-
-DTYPES = {"I32": np.int32, "I64": np.int64, "F32": np.float32, "F64": np.float64}
+DTYPES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+}
+"""By the names that safetensors gives them."""
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """Where each of consecutive runs of these lengths starts, followed by their total: [2, 3] gives [0, 2, 5]."""
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    offsets = disk.zeros(len(lengths) + 1, np.int64)
+    for piece in disk.pieces(len(lengths)):
+        offsets[1:][piece] = offsets[piece.start] + lengths[piece].cumsum(dtype=np.int64)
+    return offsets
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The indices start, start + 1, ... of every span, one span after another."""
     offsets = offsets_of(lengths)
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
+
+    def indices(piece: slice) -> np.ndarray:
+        shifts = starts[piece] - offsets[piece]
+        return np.arange(offsets[piece.start], offsets[piece.stop]) + shifts.repeat(lengths[piece])
+
+    return disk.joined(map(indices, disk.whole_sequences(offsets)))
 
 
 def stable_order(codes: np.ndarray) -> np.ndarray:
@@ -33,9 +48,17 @@ def stable_order(codes: np.ndarray) -> np.ndarray:
     return packed.astype(np.uint32)
 
 
+def select(values: np.ndarray, rows: Selection) -> np.ndarray:
+    """`values[rows]`, for a slice, a mask or indices."""
+    if isinstance(rows, slice):
+        return values[rows]
+    rows = np.asarray(rows)
+    return disk.taken(values, disk.rows_where(rows) if rows.dtype == bool else rows)
+
+
 def pick(arrays: Mapping[str, np.ndarray], rows: Selection) -> dict[str, np.ndarray]:
     """The same rows of every array."""
-    return {name: values[rows] for name, values in arrays.items()}
+    return {name: select(values, rows) for name, values in arrays.items()}
 
 
 def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -5,8 +5,8 @@ The system keeps such an array in its cache while there is room, and its file is
 
 import math
 import tempfile
-from collections.abc import Iterable, Iterator
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -49,10 +49,11 @@ class GrowingArray:
         self._held = [self._held[0][:0].copy()]  # it keeps the dtype and the shape of a row
 
 
-def pieces(n_rows: int) -> Iterator[slice]:
-    """Slices of up to PIECE rows that cover `n_rows`. There is always at least one."""
-    for start in range(0, max(n_rows, 1), PIECE):
-        yield slice(start, min(start + PIECE, n_rows))
+def pieces(n_rows: int, width: int = 1) -> Iterator[slice]:
+    """Slices that cover `n_rows`, of up to PIECE cells if a row has `width`. There is always at least one."""
+    size = max(PIECE // max(width, 1), 1)
+    for start in range(0, max(n_rows, 1), size):
+        yield slice(start, min(start + size, n_rows))
 
 
 def whole_sequences(offsets: np.ndarray) -> Iterator[slice]:
@@ -60,7 +61,7 @@ def whole_sequences(offsets: np.ndarray) -> Iterator[slice]:
     n_sequences = len(offsets) - 1
     start = 0
     while True:
-        stop = min(int(np.searchsorted(offsets, offsets[start] + PIECE)), n_sequences)
+        stop = min(int(offsets.searchsorted(offsets[start] + PIECE)), n_sequences)
         yield slice(start, stop)
         if stop == n_sequences:
             return
@@ -75,9 +76,14 @@ def joined(arrays: Iterable[np.ndarray]) -> np.ndarray:
     return whole.finish()
 
 
+def piecewise(function: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:
+    """`function(*arrays)`, for a function that treats each row by itself."""
+    return joined(function(*[array[piece] for array in arrays]) for piece in pieces(len(arrays[0])))
+
+
 def taken(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """`values[rows]`, for an array of indices."""
-    return joined(values[rows[piece]] for piece in pieces(len(rows)))
+    return joined(values[rows[piece]] for piece in pieces(len(rows), math.prod(values.shape[1:])))
 
 
 def rows_where(mask: np.ndarray) -> np.ndarray:
@@ -95,6 +101,48 @@ def zeros(n_rows: int, dtype: npt.DTypeLike, row_shape: tuple[int, ...] = ()) ->
     block = bytes(PIECE)
     file.writelines(block[: piece.stop - piece.start] for piece in pieces(n_bytes))
     return _mapped(file, (n_rows, *row_shape), dtype)
+
+
+def full(n_rows: int, value: float, dtype: npt.DTypeLike, row_shape: tuple[int, ...] = ()) -> np.ndarray:
+    """Like `np.full`."""
+    array = zeros(n_rows, dtype, row_shape)
+    array.fill(value)
+    return array
+
+
+def copied(values: np.ndarray) -> np.ndarray:
+    """A copy, which may be sorted or partitioned in place."""
+    return joined(values[piece].copy() for piece in pieces(len(values)))
+
+
+def ordered(values: np.ndarray) -> np.ndarray:
+    """Like `np.sort`."""
+    copy = copied(values)
+    copy.sort()
+    return copy
+
+
+def nth_lowest(values: np.ndarray, n: int) -> int:
+    """`np.sort(values)[n]`, for integers."""
+    copy = copied(values)
+    copy.partition(n)
+    return int(copy[n])
+
+
+def median(values: np.ndarray) -> float:
+    return float(np.median(copied(values), overwrite_input=True))
+
+
+def places_in(table: np.ndarray, values: np.ndarray, side: Literal["left", "right"] = "left") -> np.ndarray:
+    """Like `np.searchsorted`. Each piece is looked up in order, so that a large table is read from front to back."""
+
+    def search(piece: np.ndarray) -> np.ndarray:
+        order = np.argsort(piece)
+        places = np.empty_like(order)
+        places[order] = table.searchsorted(piece[order], side)
+        return places
+
+    return piecewise(search, values)
 
 
 def _temporary_file() -> IO[bytes]:

@@ -61,8 +61,8 @@ class FitContext:
     def repeats(self) -> bool:
         return self.job.protocol.repeats
 
-    def ranker_fold(self, events: Events) -> Fold:
-        return self.job.protocol.ranker_fold(events)
+    def ranker_fold(self, events: Events, n_wanted: int = 0) -> Fold:
+        return self.job.protocol.ranker_fold(events, n_wanted)
 
     def fit(
         self,

@@ -7,6 +7,7 @@ from datamodules.events import Events, Fold
 from datamodules.layout import layout_of, splitter_of
 from datamodules.options import Options, SplitName
 from datamodules.validation.metrics import Metric
+from datamodules.validation.splits import MAX_HELD_OUT
 from nextstop.settings import ValidationSettings
 
 
@@ -48,9 +49,10 @@ class RunProtocol(Options):
         """A split of the training events, on which epochs and other choices are made."""
         return _usable(splitter_of(events, self.seed).inner_fold(self.split))
 
-    def ranker_fold(self, events: Events) -> Fold:
-        """A split of the training events with many queries, for a ranker to learn from."""
-        return _usable(splitter_of(events, self.seed).ranker_fold(self.split))
+    def ranker_fold(self, events: Events, n_wanted: int = 0) -> Fold:
+        """A split of the training events with many queries, for a ranker that can use `n_wanted` of them."""
+        splitter = layout_of(events).splitter(events, self.seed, max(n_wanted, MAX_HELD_OUT))
+        return _usable(splitter.ranker_fold(self.split))
 
     def as_settings(self) -> dict[str, Any]:
         """The protocol as the values of the command line's flags."""

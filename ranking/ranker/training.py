@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from datamodules.errors import OutOfTime
 from datamodules.events import Events, HeldOut
+from datamodules.validation.metrics import MAX_VALIDATION_QUERIES
 from datamodules.validation.splits import sample
 from ranking.boosters.training_rows import TrainingRows
 from ranking.features.archive import Archive, Period
 from ranking.ranker.config import RankerConfig
 from ranking.ranker.pipeline import RankingPipeline
-from ranking.ranker.queries import QuerySets
+from ranking.ranker.queries import ENOUGH_VALIDATION_QUERIES, QuerySets
 from ranking.ranker.rare_boost import median_degrees
 from ranking.ranker.row_sampling import ALL_SOURCES, ASKED, PLANNED, RowSampler
 from zoo.budget import Budget, Shares
@@ -79,7 +80,7 @@ class InnerStage:
                 break
             if self.sources_budget.is_spent:
                 return parts, (number - 1) / n_folds
-            fold = context.ranker_fold(events)
+            fold = context.ranker_fold(events, room)
             events = fold.visible
             held_out = sample(fold.held_out, room, context.seed)
             fits_left = n_folds - number + 2  # this fold, those after it, and the final fit
@@ -100,7 +101,7 @@ class InnerStage:
 
 def fit_inner_stage(config: RankerConfig, events: Events, context: Context) -> InnerStage:
     """Holds out the queries that the boosters will learn from, and fits the sources on the rest."""
-    fold = context.ranker_fold(events)
+    fold = context.ranker_fold(events, config.sampling.queries + MAX_VALIDATION_QUERIES + ENOUGH_VALIDATION_QUERIES)
     log_has = {None: True, "content": bool(events.content), "times": events.timed}
     configs = {name: source.model for name, source in config.sources.items() if source and log_has[source.needs]}
     sources_stop_early = any(source.needs_validation for source in configs.values())

@@ -43,7 +43,8 @@ class ItemCF(NeighbourModel[ItemCFConfig]):
         self._set_table(similar_items(events, config, scale, spaces))
         self.time_scale = np.array([scale])
         self.first_times = np.full(events.n_items, events.times.max(initial=0))
-        np.minimum.at(self.first_times, events.items, events.times)
+        for piece in events.pieces():
+            np.minimum.at(self.first_times, piece.items, piece.times)
 
     def _embedding_spaces(self, events: Events, context: Context) -> list[tuple[np.ndarray, int]]:
         """The item vectors of each embedding that there is time for, with its power."""

@@ -47,9 +47,10 @@ def similar_items(
     weights = _pair_weights(events, index, config, window, time_scale)
     joined = _join_spaces(spaces, events.n_items)
     # An item has no more neighbours than its events have other events within their windows.
-    partners = np.repeat((events.lengths - 1).clip(max=2 * window), events.lengths)
-    room = np.bincount(events.items, partners, events.n_items).clip(max=min(config.neighbours, events.n_items))
-    table = Neighbours.with_room(room.astype(np.int64))
+    reach = np.zeros(events.n_items, np.int64)
+    for piece in events.pieces():
+        np.add.at(reach, piece.items, np.repeat((piece.lengths - 1).clip(max=2 * window), piece.lengths))
+    table = Neighbours.with_room(reach.clip(max=min(config.neighbours, events.n_items)))
     in_threads(lambda start, stop: _fill(index, weights, joined, start, stop, table), events.n_items, 256)
     return table
 
@@ -64,7 +65,7 @@ def _pair_weights(
         by_step=np.concatenate([backward, [0], forward]).astype(np.float32),
         time_rate=np.float32(1 / time_scale),
         time_floor=np.float32(config.pairs.time_floor),
-        by_sequence=(1 / np.log1p(events.lengths.clip(min=1))).astype(np.float32),
+        by_sequence=events.piecewise(lambda piece: (1 / np.log1p(piece.lengths.clip(min=1))).astype(np.float32)),
         by_item=(rarity / np.log1p(index.sequence_counts().clip(min=1))).astype(np.float32),
         by_neighbour=rarity.astype(np.float32),
     )

@@ -54,11 +54,11 @@ class NeighbourModel(Model[Config]):
 
         def rank(start: int, stop: int) -> Ranking:
             rows = slice(start, stop)
-            history = recent.take(rows)
+            history = recent.view(rows)
             event_weights = weights[recent.offsets[start] : recent.offsets[stop]]
             items, sums = self.neighbours.reach(history, event_weights)
             scores = self._adjust_scores(history, items, sums)
-            return catalogue.best(queries.history.take(rows), items, scores, k)
+            return catalogue.best(queries.history.view(rows), items, scores, k)
 
         size = max(8, CELLS_PER_PIECE // self.neighbours.widest_reach(recent))
         return Ranking.join(in_threads(rank, len(queries), grain=size, most=size))

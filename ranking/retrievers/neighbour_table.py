@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.events import Events
+from datamodules.utils import disk
 from datamodules.utils.arrays import offsets_of
 from datamodules.utils.search import bound_of_lowest, count_up_to
 from datamodules.utils.threads import in_threads, kernel
@@ -41,8 +42,8 @@ class Neighbours(NamedTuple):
         """An empty table that can take so many neighbours of each item."""
         starts = offsets_of(room)
         sizes = np.zeros(len(room), np.int32)
-        items = np.zeros(starts[-1], np.int32)
-        weights = np.zeros(starts[-1], np.float32)
+        items = disk.zeros(int(starts[-1]), np.int32)
+        weights = disk.zeros(int(starts[-1]), np.float32)
         return cls(starts, sizes, items, weights)
 
     def strongest(self, limit: int) -> "Neighbours":

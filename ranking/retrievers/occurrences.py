@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.events import Events
+from datamodules.utils import disk
 from datamodules.utils.arrays import offsets_of
 from datamodules.utils.threads import kernel
 
@@ -27,8 +28,14 @@ class Occurrences(NamedTuple):
     def of(cls, events: Events, order: np.ndarray | None = None) -> "Occurrences":
         """Each item's events stand in the log's order, or in the one given."""
         starts = offsets_of(events.counts)
-        rows = _group(events.items, np.arange(len(events)) if order is None else order, starts)
-        return cls(starts, rows, events.owners[rows], events.offsets, events.items, events.times)
+        rows = disk.zeros(len(events), np.int64)
+        owners = disk.zeros(len(events), np.int32)
+        index = cls(starts, rows, owners, events.offsets, events.items, events.times)
+        log_owners = events.owners
+        next_free = starts.copy()
+        for piece in disk.pieces(len(events)):
+            _enter(index, np.arange(piece.start, piece.stop) if order is None else order[piece], log_owners, next_free)
+        return index
 
     def sequence_counts(self) -> np.ndarray:
         """The number of distinct sequences that hold each item."""
@@ -36,14 +43,13 @@ class Occurrences(NamedTuple):
 
 
 @kernel
-def _group(items: np.ndarray, order: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The rows in `order`, grouped by item: a stable counting sort."""
-    rows = np.empty_like(order)
-    next_free = starts.copy()
-    for row in order:
-        rows[next_free[items[row]]] = row
-        next_free[items[row]] += 1
-    return rows
+def _enter(index: Occurrences, rows: np.ndarray, owners: np.ndarray, next_free: np.ndarray) -> None:
+    """Enters each row at the next free place of its item: a stable counting sort."""
+    for row in rows:
+        item = index.items[row]
+        index.rows[next_free[item]] = row
+        index.owners[next_free[item]] = owners[row]
+        next_free[item] += 1
 
 
 @kernel

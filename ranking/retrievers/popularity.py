@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from datamodules.events import Events, Queries
+from datamodules.utils import disk
 from ranking.retrievers.config import PopularityConfig
 from zoo.contract import Context, Model
 from zoo.topk import Catalogue, Ranking
@@ -19,12 +20,17 @@ class Popularity(Model[PopularityConfig]):
     shares: np.ndarray
 
     def _fit(self, events: Events, context: Context) -> None:
-        weights = None
-        if self.config.half_life and events.timed:
-            n_later = len(events) - np.searchsorted(np.sort(events.times), events.times, side="right")
-            weights = 0.5 ** (n_later / len(events) / self.config.half_life)
-        totals = np.bincount(events.items, weights, events.n_items)
+        totals = self._faded_counts(events) if self.config.half_life and events.timed else events.counts
         self.shares = (totals / totals.sum()).astype(np.float32)
+
+    def _faded_counts(self, events: Events) -> np.ndarray:
+        """Each item's events, weighed by the share of the log that is newer."""
+        ordered_times = disk.ordered(events.times)
+        totals = np.zeros(events.n_items)
+        for piece in events.pieces():
+            n_later = len(events) - disk.places_in(ordered_times, piece.times, side="right")
+            np.add.at(totals, piece.items, 0.5 ** (n_later / len(events) / self.config.half_life))
+        return totals
 
     @cached_property
     def _order(self) -> np.ndarray:

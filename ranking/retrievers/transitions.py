@@ -23,10 +23,12 @@ class Transitions(NeighbourModel[TransitionsConfig]):
         counts = events.counts
         forward = np.arange(1, config.window + 1) ** -config.gap_power
         by_gap = np.concatenate([forward[::-1] * config.backward, [0], forward]).astype(np.float32)
-        # How many events before and after each one it is paired with.
-        before = np.minimum(events.positions, config.window if config.backward else 0)
-        after = np.minimum(events.ages, config.window)
-        reach = np.bincount(events.items, before + after, events.n_items).astype(np.int64)
+        # With how many events before and after it each one is paired.
+        before = config.window if config.backward else 0
+        after = config.window
+        reach = np.zeros(events.n_items, np.int64)
+        for piece in events.pieces():
+            np.add.at(reach, piece.items, np.minimum(piece.positions, before) + np.minimum(piece.ages, after))
         table = Neighbours.with_room(reach.clip(max=config.neighbours))
         factors = (counts.clip(min=1) ** -config.source_power).astype(np.float32)
         index = Occurrences.of(events)
@@ -47,8 +49,8 @@ def _count(
     start: int,
     stop: int,
     index: Occurrences,
-    before: np.ndarray,
-    after: np.ndarray,
+    before: int,
+    after: int,
     by_gap: np.ndarray,
     factors: np.ndarray,
     table: Neighbours,
@@ -60,9 +62,13 @@ def _count(
     middle = len(by_gap) // 2
     for item in range(start, stop):
         size = 0
-        for event in index.rows[index.starts[item] : index.starts[item + 1]]:
-            near = index.items[event - before[event] : event + after[event] + 1]
-            near_weights = by_gap[middle - before[event] :]  # `middle` is the gap 0
+        for place in range(index.starts[item], index.starts[item + 1]):
+            row = index.rows[place]
+            owner = index.owners[place]
+            low = max(row - before, index.offsets[owner])
+            high = min(row + after + 1, index.offsets[owner + 1])
+            near = index.items[low:high]
+            near_weights = by_gap[middle + low - row :]  # `middle` is the gap 0
             size = add_row(near, near_weights, factors[item], totals, touched, size)
         for place in range(size):
             neighbour = np.uint32(touched[place])

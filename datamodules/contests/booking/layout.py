@@ -45,12 +45,12 @@ class TripSplitter(Splitter):
 
     def inner_fold(self, name: SplitName) -> Fold:
         if name == "last":  # the outer split has left no trip finished
-            return split_last(self.events)
+            return split_last(self.events, sample=self.sample)
         return super().inner_fold(name)
 
     def ranker_fold(self, name: SplitName) -> Fold:
         if self._resolved(name) == "folds":  # the networks need most trips whole, to learn how they end
-            return split_last(self.events, self.finished & self._one_in(3))
+            return split_last(self.events, self.finished & self._one_in(3), self.sample)
         return super().ranker_fold(name)
 
 
