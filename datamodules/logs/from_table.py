@@ -8,6 +8,7 @@ from datamodules.logs.log import Log
 from datamodules.logs.request import LogRequest
 from datamodules.logs.rows import LogRows, check_place_is_item, read_rows, select, shared_sequences, without_strays
 from datamodules.options import DataOptions
+from datamodules.results.id_types import type_of
 from datamodules.tables.column_roles import CITIES, PLACES, Roles, normalised
 from datamodules.tables.headers import LINES
 from datamodules.tables.text import about
@@ -27,6 +28,7 @@ def log_from_table(table: pd.DataFrame, request: LogRequest) -> Log:
             notes += _check_guess(table, roles)
         notes += shared_sequences(table, roles)
         rows = read_rows(select(table, options.where), roles, options, request.columns, notes)
+        types = [type_of(table[name].dropna().head(1000)) for name in (roles.sequence, roles.item)]
         del table
         rows = without_strays(rows, are_queries=request.vocabulary is not None, notes=notes)
         gap = options.session_gap if roles.times or "session_gap" not in request.remembered else None
@@ -37,7 +39,8 @@ def log_from_table(table: pd.DataFrame, request: LogRequest) -> Log:
         events = to_events(rows, vocabulary, request.columns, trips=bool(gap) or roles.are_trips)
     ids = rows.sequences.texts
     options = options if form == LINES else _options_to_remember(options, roles, rows)
-    return Log(events, vocabulary, ids, Queries(events), ids, options, request.name, notes, form)
+    typed = {"sequence_type": None if gap else types[0], "item_type": types[1]}
+    return Log(events, vocabulary, ids, Queries(events), ids, options, request.name, notes, form, **typed)
 
 
 def _check_guess(table: pd.DataFrame, roles: Roles) -> list[str]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 
 from datamodules.events import Events, Queries
 from datamodules.options import DataOptions
@@ -37,3 +38,7 @@ class Log:
     """By item code, where `--items` has a title or name column: the empty text for an item that has none."""
     has_item_table: bool = False
     """Whether `--items` was given."""
+    sequence_type: pa.DataType | None = None
+    """The type of the sequence ids' column. None if the source has no types, or the ids were made here."""
+    item_type: pa.DataType | None = None
+    """Likewise, of the items' column."""

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -37,10 +38,18 @@ def write_text(out: str | Path, text: str) -> None:
 
 
 def write_parquet(out: str | Path, table: pa.Table | pd.DataFrame) -> None:
+    write_parquet_pieces(out, iter([pa.table(table)]))
+
+
+def write_parquet_pieces(out: str | Path, pieces: Iterator[pa.Table]) -> None:
+    """Writes the pieces as they come. There must be at least one."""
     with writing(out) as file:
         if file.isatty():
             raise UsageError("Parquet is not for a terminal. Name a file, or use a pipe.")
-        pyarrow.parquet.write_table(pa.table(table), file)
+        first = next(pieces)
+        with pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
+            for piece in chain([first], pieces):
+                writer.write_table(piece)
 
 
 @contextmanager

@@ -1,11 +1,14 @@
 """Accuracy over the whole catalogue, for one target a query."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from datamodules.errors import UsageError
+from datamodules.utils import disk
+from datamodules.utils.arrays import select
 
 DEPTH = 200
 """How many items a run keeps for each held-out query, and so the largest k of a metric."""
@@ -56,7 +59,7 @@ def ranks_of(items: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 def upper_median(values: np.ndarray) -> float:
     """The median, or the higher of the two middle values if their number is even."""
-    return float(np.sort(values)[len(values) // 2])
+    return float(disk.ordered(values)[len(values) // 2])
 
 
 def rare_half(target_counts: np.ndarray) -> np.ndarray:
@@ -71,19 +74,37 @@ def summarise(
 
     With `target_counts` it adds the metrics on the rarer half of the targets, and with `n_items` the coverage.
     """
-    ranks = ranks_of(items, targets)
-    rare = None if target_counts is None else rare_half(target_counts)
-    cut_offs = {metric.k} | {k for k in CUT_OFFS if k <= items.shape[1]}
+    return summarise_in_pieces(lambda rows: items[rows], items.shape[1], targets, metric, target_counts, n_items)
+
+
+def summarise_in_pieces(
+    items_of: Callable[[slice], np.ndarray],
+    depth: int,
+    targets: np.ndarray,
+    metric: Metric,
+    target_counts: np.ndarray | None,
+    n_items: int,
+) -> dict[str, float]:
+    """Like `summarise`, where `items_of` gives the lists, `depth` long, of some queries at a time."""
+    cut_offs = sorted({metric.k} | {k for k in CUT_OFFS if k <= depth})
+    shown = {k: np.zeros(n_items + 1, bool) for k in cut_offs if n_items}  # the padding marks the spare last place
+    ranks = disk.zeros(len(targets), float)
+    for rows in disk.pieces(len(targets), depth):
+        items = items_of(rows)
+        ranks[rows] = ranks_of(items, targets[rows])
+        for k, is_shown in shown.items():
+            is_shown[items[:, :k]] = True
+
+    ranks_by_prefix = {"": ranks}
+    if target_counts is not None:
+        ranks_by_prefix["rare_"] = select(ranks, rare_half(target_counts))
     scores = {}
-    for k in sorted(cut_offs):
+    for k in cut_offs:
         for name in GAINS:
-            gains = Metric(name, k).gains(ranks)
-            scores[f"{name}@{k}"] = float(gains.mean())
-            if rare is not None:
-                scores[f"rare_{name}@{k}"] = float(gains[rare].mean())
+            for prefix, own_ranks in ranks_by_prefix.items():
+                scores[f"{prefix}{name}@{k}"] = float(disk.piecewise(Metric(name, k).gains, own_ranks).mean())
         if n_items:
-            shown = items[:, :k]
-            scores[f"coverage@{k}"] = np.count_nonzero(np.bincount(shown[shown >= 0])) / n_items
+            scores[f"coverage@{k}"] = np.count_nonzero(shown[k][:-1]) / n_items
     return scores
 
 

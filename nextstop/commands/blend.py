@@ -14,9 +14,10 @@ from datamodules.errors import UsageError
 from datamodules.events import Events
 from datamodules.utils.hashing import hash64, keys_of
 from datamodules.validation.metrics import DEPTH, Metric
+from nextstop import __version__
 from nextstop.engine.leaderboard import Leaderboard
 from nextstop.runs.folder import check_outside, writing
-from nextstop.runs.record import Record, facts_of, write_run
+from nextstop.runs.record import FORMAT, Record, facts_of, write_run
 from nextstop.runs.run import Run, load
 from nextstop.specs import Spec, dump_spec, load_spec
 from ranking.blends.config import BlendConfig
@@ -57,7 +58,8 @@ def blend(
     with writing(Path(out), overwrite=overwrite) as folder:
         Store(folder / "stages").save(model)
         metrics = leaderboard.finish(folder) | _description(opened, model, started)
-        write_run(folder, _record(opened, config, model), spec, metrics, first.items, first.trained_hashes())
+        _keeper_of_log(opened).copy_log(folder)
+        write_run(folder, _record(opened, config, model), spec, metrics, first.items)
     return Run(Path(out))
 
 
@@ -113,6 +115,14 @@ def _cross_validated(rankings: dict[str, Ranking], shuffled_rows: np.ndarray, le
     return blended
 
 
+def _keeper_of_log(runs: list[Run]) -> Run:
+    """The run whose log the blend takes: the first, unless it has none and another read the same times and users."""
+    first = runs[0].record
+    reading = (first.events.clock, first.options.user)
+    read_alike = [run for run in runs if (run.record.events.clock, run.record.options.user) == reading]
+    return next((run for run in read_alike if run.keeps_log), runs[0])
+
+
 def _run_section(first: Run, specs: list[Spec]) -> dict[str, Any]:
     """The `run` section of the first run's spec. It asks for an item table if any member had one."""
     section = yaml.safe_load((first.path / "config.yaml").read_bytes())["run"]
@@ -138,6 +148,9 @@ def _record(runs: list[Run], config: BlendConfig, model: Model) -> Record:
     first = runs[0].record
     columns = {name: column for run in runs for name, column in run.record.events.columns.items()}
     changes = {
+        "format": FORMAT,
+        "version": __version__,
+        "item_type": next((run.record.item_type for run in runs if run.record.item_type), None),
         "name": "blend",
         "model": model.key,
         "needs": sorted(model.needs()),

@@ -4,13 +4,16 @@ import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from datamodules.errors import OutOfTime
+from datamodules.event_files import write_events
 from datamodules.events import Events, Fold
+from datamodules.results.id_types import name_of
 from datamodules.tables.files import DataSource
 from datamodules.utils.hashing import fingerprint
 from datamodules.utils.threads import using_threads
@@ -26,9 +29,8 @@ from nextstop.parallel.cluster import Cluster, launched_rank
 from nextstop.parallel.launch import WorkerPool
 from nextstop.plugins import loaded_plugins
 from nextstop.runs.folder import check_outside, writing
-from nextstop.runs.record import Record, facts_of, label_of, write_run
+from nextstop.runs.record import LOG_FOLDER, Record, facts_of, label_of, write_run
 from nextstop.runs.run import Run
-from nextstop.runs.trained_events import event_hashes
 from nextstop.specs import Overrides, dump_spec, load_spec
 from ranking.blends.models import mean_of
 from zoo.budget import Budget, Shares
@@ -209,7 +211,8 @@ class _Fit:
         if log.events.available_from is not None:
             items["exists"] = log.events.existing(undated=True)
         spec = dump_spec(self.problem.spec.config, self.problem.run_section())
-        write_run(job.folder, self._record(final), spec, metrics, items, event_hashes(log.events))
+        write_events(replace(log.events, content={}), job.folder / LOG_FOLDER)  # a model that uses content keeps it
+        write_run(job.folder, self._record(final), spec, metrics, items)
 
     def _description(self, final: Model) -> dict[str, Any]:
         """The part of `metrics.json` other than the scores."""
@@ -240,6 +243,7 @@ class _Fit:
             model=final.key,
             events=events.schema,
             options=log.options,
+            item_type=name_of(log.item_type),
             columns=self.problem.spec.config.columns(),
             arrays={name: (str(values.dtype), list(values.shape[1:])) for name, values in events.columns.items()},
             needs=sorted(final.needs()),

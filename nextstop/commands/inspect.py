@@ -10,6 +10,7 @@ from datamodules.layout import splitter_of
 from datamodules.logs.log import Log
 from datamodules.options import TIME, USER
 from datamodules.tables.times import SCALES
+from datamodules.utils import disk
 from datamodules.utils.hashing import hash64
 from datamodules.validation.splits import split_last
 from nextstop.specs import load_spec
@@ -85,7 +86,7 @@ def _sizes(log: Log) -> dict[str, str]:
     counts = np.sort(events.counts[events.counts > 0])[::-1]
     sizes = {"events": len(events), "sequences": events.n_sequences, "items": len(counts), "queries": len(log.queries)}
     if USER in events.traits:
-        sizes["users"] = len(np.unique(events.traits[USER]))
+        sizes["users"] = _count_distinct(events.traits[USER])
     unused = events.n_items - len(counts)
     if unused:
         sizes["items without events"] = unused
@@ -98,22 +99,31 @@ def _sizes(log: Log) -> dict[str, str]:
     }
 
 
+def _count_distinct(values: np.ndarray) -> int:
+    ordered = disk.ordered(values)
+    return 1 + int(np.count_nonzero(disk.piecewise(np.not_equal, ordered[1:], ordered[:-1])))
+
+
 def _spread(values: np.ndarray) -> str:
-    least, median, high, most = np.quantile(values, [0, 0.5, 0.9, 1], method="lower")
+    least, median, high, most = np.quantile(disk.copied(values), [0, 0.5, 0.9, 1], method="lower", overwrite_input=True)
     return f"min {least:,}, median {median:,}, mean {values.mean():,.1f}, 90th percentile {high:,}, max {most:,}"
 
 
 def _patterns(events: Events) -> dict[str, str]:
     """How often items repeat, and how often neighbouring events share a time."""
-    has_previous = events.positions[1:] > 0
-    immediate = np.count_nonzero(has_previous & (np.diff(events.items) == 0)) / len(events)
+    n_immediate = n_tied = 0
+    for piece in events.pieces():
+        has_previous = piece.positions[1:] > 0
+        n_immediate += int(np.count_nonzero(has_previous & (np.diff(piece.items) == 0)))
+        n_tied += int(np.count_nonzero(has_previous & (np.diff(piece.times) == 0)))
+    immediate = n_immediate / len(events)
     anywhere = events.repeats().sum() / len(events)
     repeats = f"{anywhere:.1%} of events repeat an item of their sequence, {immediate:.1%} the one just before"
     if not events.timed:
         return {"repeats": repeats}
-    tied = has_previous & (np.diff(events.times) == 0)
+    n_neighbours = len(events) - np.count_nonzero(events.lengths)
     return {
-        "ties": f"{tied.sum() / max(has_previous.sum(), 1):.1%} of neighbours share a time",
+        "ties": f"{n_tied / max(n_neighbours, 1):.1%} of neighbours share a time",
         "repeats": repeats,
     }
 
@@ -124,8 +134,10 @@ def _default_split(events: Events) -> dict[str, str]:
     name = splitter.default
     folds = splitter.folds(name)
     unseen = np.concatenate([fold.visible.counts[fold.held_out.targets] == 0 for fold in folds])
+    share = folds[0].held_out.share
+    sampled = f", of which {len(unseen):,} are scored" if share < 1 else ""
     return {
-        "split": f"{name}, with {len(unseen):,} targets",
+        "split": f"{name}, with {len(unseen) / share:,.0f} targets{sampled}",
         "unseen targets": f"{unseen.sum() / max(len(unseen), 1):.2%} are items that training never sees",
         "repeat policy": "allow" if splitter.allows_repeats(name) else "exclude",
     }
@@ -134,7 +146,7 @@ def _default_split(events: Events) -> dict[str, str]:
 def _order(events: Events) -> str:
     """Tests whether order matters: compares one simple predictor on the real sequences and on shuffled ones."""
     if len(events) > ORDER_TEST_EVENTS:
-        is_sampled = hash64(events.keys) % len(events) < ORDER_TEST_EVENTS
+        is_sampled = disk.piecewise(lambda keys: hash64(keys) % len(events) < ORDER_TEST_EVENTS, events.keys)
         events = events.take(np.flatnonzero(is_sampled))
     real = successor_hits(_order_test_fold(events), ORDER_TEST_K)
     shuffled = successor_hits(_order_test_fold(_shuffled(events)), ORDER_TEST_K)

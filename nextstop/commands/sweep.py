@@ -82,7 +82,7 @@ def sweep(
     with using_threads(settings.threads), study_storage.explaining_errors(), monitor.running():
         study = Study(study_storage, plan.name, plan.identity, prune)
         inner = protocol.inner_fold(outer.visible)
-        _announce(problem, trials, study_storage, monitor)
+        _announce(problem, outer, trials, study_storage, monitor)
         trials_started = time.time()
         if workers == 1:
             run_trials(plan, study, inner)
@@ -152,7 +152,7 @@ def _open_folder(folder: Path) -> str:
     return folder.name
 
 
-def _announce(problem: Problem, trials: int, storage: Storage, monitor: Monitor) -> None:
+def _announce(problem: Problem, outer: Fold, trials: int, storage: Storage, monitor: Monitor) -> None:
     """Says what will be done."""
     for line in [*problem.log.notes, *trip_rules(problem.spec.config, problem.log.events)]:
         monitor.say(line)
@@ -160,6 +160,8 @@ def _announce(problem: Problem, trials: int, storage: Storage, monitor: Monitor)
         f"Plan: {trials} trials of {problem.spec.name} on {problem.log.name}, "
         f"by {problem.protocol.metric} on an inner fold; in {storage}"
     )
+    if outer.held_out.share < 1:
+        monitor.say(f"The winner will be scored on a seeded sample of {len(outer.held_out):,} held-out queries.")
 
 
 def _score_outer(winner: ModelConfig, problem: Problem, outer: Fold, context: FitContext) -> dict[str, Any]:

@@ -13,9 +13,11 @@ import pandas as pd
 from datamodules.events import Fold, Queries
 from datamodules.layout import layout_of
 from datamodules.logs.log import Log
-from datamodules.utils.arrays import positions_in, save_arrays
+from datamodules.utils import disk
+from datamodules.utils.compressed import write_compressed
 from datamodules.validation.metrics import CUT_OFFS, DEPTH, Metric, interval, ranks_of, score_interval, summarise
 from datamodules.validation.splits import sample
+from nextstop.runs.record import HELD_OUT_LISTS, HELD_OUT_QUERIES
 from ranking.blends.weights import correlation
 from zoo.budget import Budget
 from zoo.contract import Model
@@ -92,8 +94,8 @@ class Leaderboard:
         ranks = {name: ranks_of(ranking.items, queries["target"].to_numpy()) for name, ranking in rankings.items()}
 
         rank_columns = {f"rank:{name}": values.astype(np.float32) for name, values in ranks.items()}
-        queries.assign(**rank_columns).to_parquet(folder / "held_out.parquet")
-        save_arrays(rankings[self.name]._asdict(), folder / "held_out.safetensors")
+        queries.assign(**rank_columns).to_parquet(folder / HELD_OUT_QUERIES, compression="zstd")
+        write_compressed(rankings[self.name]._asdict(), folder / HELD_OUT_LISTS)
 
         main_gains = self.metric.gains(ranks[self.name])
         rows: dict[str, dict[str, Any]] = {}
@@ -146,7 +148,7 @@ def _query_table(log: Log, fold: Fold, fold_number: int) -> pd.DataFrame:
     history = fold.held_out.queries.history
     newest = history.newest(SAVED_HISTORY_LENGTH)
     columns = {
-        "sequence_id": log.sequence_ids[positions_in(log.events.keys, newest.keys)],
+        "sequence_id": _sequence_ids(log, newest.keys),
         "fold": fold_number,
         "target": fold.held_out.targets,
         "target_count": fold.visible.counts[fold.held_out.targets],
@@ -154,3 +156,13 @@ def _query_table(log: Log, fold: Fold, fold_number: int) -> pd.DataFrame:
         "history": np.split(newest.items, newest.offsets[1:-1]),
     }
     return pd.DataFrame(columns)
+
+
+def _sequence_ids(log: Log, keys: np.ndarray) -> np.ndarray:
+    """The raw ids of the sequences with these keys. To take from all ids at once, Arrow may first copy them."""
+    rows = log.events.keys.searchsorted(keys)
+    ids = np.empty(len(rows), object)
+    for piece in disk.pieces(len(log.sequence_ids)):
+        within = (rows >= piece.start) & (rows < piece.stop)
+        ids[within] = log.sequence_ids[piece][rows[within] - piece.start]
+    return ids

@@ -48,14 +48,16 @@ def _steps(folds: list[Fold]) -> str:
     n_queries = sum(len(fold.held_out) for fold in folds)
     if not folds:
         return "fit on all events, with nothing held out"
+    share = folds[0].held_out.share
+    scored = f"{n_queries:,}" if share == 1 else f"a seeded sample of {n_queries:,} of the {n_queries / share:,.0f}"
     if len(folds) > 1:
-        return f"fit {len(folds)} folds, score {n_queries:,} held-out queries, save the mean of the fold models"
-    return f"fit, score {n_queries:,} held-out queries, refit on all events"
+        return f"fit {len(folds)} folds, score {scored} held-out queries, save the mean of the fold models"
+    return f"fit, score {scored} held-out queries, refit on all events"
 
 
 def _outlying_times(events: Events) -> Iterator[str]:
     start, end = events.time_range
-    count = np.count_nonzero((events.times < start) | (events.times > end))
+    count = sum(np.count_nonzero((piece.times < start) | (piece.times > end)) for piece in events.pieces())
     if count:
         yield f"Events with a stray time, beyond an unusual silence: {count:,}. They are kept, but move no time window."
 

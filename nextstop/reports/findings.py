@@ -11,7 +11,7 @@ import pandas as pd
 from datamodules.tables.formulas import unescaped
 from datamodules.validation.metrics import Metric
 from datamodules.vocabulary import NO_ITEM
-from nextstop.runs.record import SWEEP_RESULTS, read_versioned
+from nextstop.runs.record import HELD_OUT_QUERIES, SWEEP_RESULTS, read_versioned
 from nextstop.runs.run import Run
 from zoo.topk import Ranking
 
@@ -40,7 +40,7 @@ class Findings:
         curves = unescaped(pd.read_csv(curves_file)) if curves_file.exists() else None
         if (folder / SWEEP_RESULTS).exists():
             results = read_versioned(folder / SWEEP_RESULTS)
-            queries = pd.read_parquet(folder / "held_out.parquet")
+            queries = pd.read_parquet(folder / HELD_OUT_QUERIES)
             trials = unescaped(pd.read_csv(folder / "trials.csv"))
             return cls(name, results, curves, queries, trials)
         run = Run(folder)

@@ -7,14 +7,13 @@ import pyarrow as pa
 
 from datamodules.layout import layouts
 from nextstop.runs.folder import RECORD
-from nextstop.runs.record import DESCRIPTION_FILES, HELD_OUT_FILES, SWEEP_RESULTS, TRAINED_FILE
+from nextstop.runs.record import SEALED_FILES, SWEEP_RESULTS
 from zoo.checksums import CHECKSUMS
 
 IDENTIFYING_FILES = (RECORD, "study.json")
 RUN_FILES = (
-    *DESCRIPTION_FILES,
-    *HELD_OUT_FILES,
-    *(TRAINED_FILE, CHECKSUMS, "config.yaml"),
+    *SEALED_FILES,
+    *(CHECKSUMS, "config.yaml"),
     *("study.json", SWEEP_RESULTS, "best.yaml", "trials.csv", "journal.log"),
     *("logs/curves.csv", "logs/messages.txt", "stages/*/**/*", "wandb/*/**/*"),
 )

@@ -5,24 +5,30 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from datamodules.errors import UsageError
+from datamodules.event_files import EVENT_FILES
 from datamodules.events import Schema
 from datamodules.options import Column, DataOptions, Options, SplitName
-from datamodules.utils.arrays import save_arrays
 from nextstop import __version__
 from nextstop.runs.folder import RECORD, partial_of
 from zoo.checksums import seal
 from zoo.config import ModelConfig
 from zoo.contract import Model
 
-FORMAT = 1
+FORMAT = 2
 SWEEP_RESULTS = "sweep.json"
 DESCRIPTION_FILES = (RECORD, "metrics.json", "items.parquet")
-HELD_OUT_FILES = ("held_out.parquet", "held_out.safetensors")
-TRAINED_FILE = "trained.safetensors"
+HELD_OUT_QUERIES = "held_out.parquet"
+HELD_OUT_LISTS = "held_out_lists.parquet"
+LOG_FOLDER = "events"
+LOG_FILES = tuple(f"{LOG_FOLDER}/{name}" for name in EVENT_FILES)
+FORMAT_1_LISTS = "held_out.safetensors"
+FORMAT_1_HASHES = "trained.safetensors"
+"""It stands in for the log in a run of format 1, and in a blend of such runs."""
+SEALED_FILES = (*DESCRIPTION_FILES, HELD_OUT_QUERIES, HELD_OUT_LISTS, *LOG_FILES, FORMAT_1_LISTS, FORMAT_1_HASHES)
+"""All that have a checksum, where a run has them. config.yaml is the user's to edit."""
 
 
 class Record(Options):
@@ -35,6 +41,8 @@ class Record(Options):
     """The stage that answers queries."""
     events: Schema
     options: DataOptions
+    item_type: str | None = None
+    """The Arrow type that the item ids came in, by its name. None if their source had no types."""
     columns: dict[str, Column]
     arrays: dict[str, tuple[str, list[int]]]
     """The type, and the shape of one value, of each side column."""
@@ -62,19 +70,16 @@ def facts_of(model: Model) -> dict[str, Any]:
     return facts
 
 
-def write_run(
-    folder: Path, record: Record, spec: str, metrics: Mapping[str, Any], items: pd.DataFrame, event_hashes: np.ndarray
-) -> None:
-    """Writes the files that describe a run, and their checksums.
+def write_run(folder: Path, record: Record, spec: str, metrics: Mapping[str, Any], items: pd.DataFrame) -> None:
+    """Writes the files that describe a run, and then the checksums of these, its log and its held-out queries.
 
     `items` has a row for each item code: `item_id`, `events`, `title` and, where some have dates, `exists`.
     """
     (folder / "config.yaml").write_text(spec, "utf-8")
     (folder / "metrics.json").write_text(json.dumps(metrics, indent=1))
     items.to_parquet(folder / "items.parquet")
-    save_arrays({"marks": np.sort(event_hashes, axis=None)}, folder / TRAINED_FILE)
     (folder / RECORD).write_text(record.model_dump_json(indent=1), "utf-8")
-    seal(folder, [*DESCRIPTION_FILES, *HELD_OUT_FILES, TRAINED_FILE])  # config.yaml is the user's to edit
+    seal(folder, SEALED_FILES)
 
 
 def read_record(folder: Path) -> Record:

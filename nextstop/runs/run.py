@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from safetensors.numpy import load_file
 
 from datamodules.errors import UsageError, unknown
+from datamodules.event_files import read_events
 from datamodules.events import HeldOut, Queries
 from datamodules.items.table import read_item_list
 from datamodules.layout import splitter_of
@@ -22,19 +22,32 @@ from datamodules.logs.from_lists import queries_from_lists
 from datamodules.logs.log import Log
 from datamodules.options import TIME, DataOptions
 from datamodules.reading import read_log
+from datamodules.results.id_types import first_exact, restored, type_named, type_of
 from datamodules.results.top_lists import TopLists
 from datamodules.tables.files import DataSource
 from datamodules.tables.values import is_list, text_of
+from datamodules.utils import disk
+from datamodules.utils.arrays import map_arrays, select
+from datamodules.utils.compressed import read_compressed
 from datamodules.utils.terminal import say
-from datamodules.validation.metrics import CUT_OFFS, Metric, summarise
-from datamodules.validation.splits import hold_out_last
+from datamodules.validation.metrics import CUT_OFFS, Metric, summarise_in_pieces
+from datamodules.validation.splits import hold_out, last_targets
 from datamodules.vocabulary import NO_ITEM, Vocabulary
 from nextstop.parallel.memory import is_out_of_memory
 from nextstop.plugins import load_plugins
 from nextstop.runs.folder import writing
 from nextstop.runs.input_files import files_of
-from nextstop.runs.record import DESCRIPTION_FILES, HELD_OUT_FILES, TRAINED_FILE, read_record
-from nextstop.runs.trained_events import was_trained
+from nextstop.runs.record import (
+    DESCRIPTION_FILES,
+    FORMAT_1_HASHES,
+    FORMAT_1_LISTS,
+    HELD_OUT_LISTS,
+    HELD_OUT_QUERIES,
+    LOG_FILES,
+    LOG_FOLDER,
+    read_record,
+)
+from nextstop.runs.trained_events import sorted_hashes, was_trained
 from nextstop.settings import MAX_RECOMMENDATIONS, flag_name, parse_flags
 from nextstop.specs import register_kinds
 from zoo.checksums import verify
@@ -65,6 +78,7 @@ class Run:
         self.path = path
         self.temporary_folder: object = None
         """Holds a run that was fitted without `out`. It is deleted with this object."""
+        self._item_ids_by_type: dict[pa.DataType | None, pa.Array] = {}
         with self._reading():
             self.record = read_record(path)
             verify(path, DESCRIPTION_FILES)
@@ -85,6 +99,11 @@ class Run:
                 raise ValueError("its model and its list of items do not belong together")
         return model
 
+    @property
+    def keeps_log(self) -> bool:
+        """A run of format 1 has only hashes of its events, and so has a blend of such runs."""
+        return self.record.format > 1 and not (self.path / FORMAT_1_HASHES).exists()
+
     @cached_property
     def _item_ids(self) -> pa.Array:
         return pa.chunked_array(self.items["item_id"], pa.large_string()).combine_chunks()
@@ -97,7 +116,7 @@ class Run:
         return self.items["exists"].to_numpy()
 
     def recommend(self, data: DataSource | Histories | None, k: int = 10, **choices: Any) -> pd.DataFrame:
-        """`top_lists` as a frame of `sequence_id, rank, item_id, score`."""
+        """`top_lists` as a frame of `sequence_id, rank, item_id, score`, with ids in the type that they came in."""
         return self.top_lists(data, k, **choices).frame()
 
     def top_lists(
@@ -119,15 +138,22 @@ class Run:
             log = self.read(data, flags, tell)
             queries = log.queries
             query_ids = log.query_ids
+            query_type, item_type = log.sequence_type, log.item_type
         else:
             _refuse_table_flags(flags)
-            queries, query_ids = self._queries_from_lists(data)
+            histories = _by_id(data)
+            keys = list(histories) if isinstance(data, Mapping | pd.Series) else None
+            queries = queries_from_lists(list(histories.values()), self.vocabulary, self.record.events, ids=keys)
+            query_type, item_type = type_of(keys or []), _type_of_listed_items(histories)
+            query_ids = np.array(list(map(str if query_type is None else text_of, histories)), dtype=object)
         ranking = self.rank(queries, k, self.mask(allowed, excluded, tell))
         _tell_of_unknown_items(queries, tell)
+        _tell_of_short_lists(ranking.items, k, tell)
         inputs = [Path(source).absolute() for source in (self.path, data) if isinstance(source, str | Path)]
         inputs += [source.absolute() for source in (allowed, excluded) if isinstance(source, Path)]
         ids = pa.array(query_ids, pa.large_string())
-        return TopLists(ids, self._item_ids, ranking.items, ranking.scores, partial(files_of, inputs))
+        typed_items = self._typed_item_ids(item_type)
+        return TopLists(ids, self._item_ids, *ranking, partial(files_of, inputs), query_type, typed_items)
 
     def rank(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking:
         """The codes and scores of each query's best k items. `recommend`, `evaluate` and the server all call this."""
@@ -166,10 +192,15 @@ class Run:
         log = self.read(data, flags, tell)
         chosen = Metric.parse(metric or self.metrics["metric"])
         held_out = self._new_targets(log, skip_trained)
-        items = self.rank(held_out.queries, max(*CUT_OFFS, chosen.k)).items
-        counts = np.append(self.model.catalogue.counts, 0)[held_out.targets]  # NO_ITEM picks the appended 0
+        n_items = len(self.vocabulary)
+        depth = min(max(*CUT_OFFS, chosen.k), n_items)
+        counts = disk.taken(np.append(self.model.catalogue.counts, 0), held_out.targets)  # NO_ITEM picks the appended 0
+
+        def items_of(rows: slice) -> np.ndarray:
+            return self.rank(held_out.queries.take(rows), depth).items
+
         return {
-            **summarise(items, held_out.targets, chosen, counts, len(self.vocabulary)),
+            **summarise_in_pieces(items_of, depth, held_out.targets, chosen, counts, n_items),
             "model": self.record.name,
             "data": log.name,
             "split": "last",
@@ -185,15 +216,19 @@ class Run:
         if not self.record.folds:
             raise UsageError(f"{self.path} was not validated, so it has no held-out queries.")
         with self._reading():
-            verify(self.path, HELD_OUT_FILES)
-            queries_file, lists_file = HELD_OUT_FILES
-            return pd.read_parquet(self.path / queries_file), Ranking(**load_file(self.path / lists_file))
+            lists_file = FORMAT_1_LISTS if self.record.format == 1 else HELD_OUT_LISTS
+            verify(self.path, [HELD_OUT_QUERIES, lists_file])
+            path = self.path / lists_file
+            lists = map_arrays(path) if self.record.format == 1 else read_compressed(path)[0]
+            return pd.read_parquet(self.path / HELD_OUT_QUERIES), Ranking(**lists)
 
-    def trained_hashes(self) -> np.ndarray:
-        """Sorted hashes of the events that the run learned from."""
+    def copy_log(self, folder: Path) -> None:
+        """Copies the log, or the hashes that stand in for it, into the folder of a new run."""
         with self._reading():
-            verify(self.path, [TRAINED_FILE])
-            return load_file(self.path / TRAINED_FILE)["marks"]
+            names = self._verified_log_files()
+        for name in names:
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(self.path / name, folder / name)
 
     def item_vectors(self) -> pd.DataFrame:
         """`item_id, vector`: unit vectors of the first network or graph embedding in the run."""
@@ -203,7 +238,8 @@ class Run:
             vectors = model.item_vectors
             if vectors is not None:
                 known = vectors.any(axis=1)
-                return pd.DataFrame({"item_id": self.vocabulary.ids[known], "vector": list(vectors[known])})
+                ids = self._typed_item_ids(None).filter(known).to_pandas()
+                return pd.DataFrame({"item_id": ids, "vector": list(vectors[known])})
             queue.extend(model.parts.values())
         raise UsageError(f"{self.record.name} has no item vectors. Networks and graph embeddings do.")
 
@@ -226,12 +262,12 @@ class Run:
             tell(f"This run's times are {expected}, and these are not. They only order the events.")
         return log
 
-    def _queries_from_lists(self, data: Histories) -> tuple[Queries, np.ndarray]:
-        """The queries and their ids: the keys of a mapping, or else 0, 1, 2 and so on."""
-        histories = _by_id(data)
-        given_ids = list(histories) if isinstance(data, Mapping | pd.Series) else None
-        queries = queries_from_lists(list(histories.values()), self.vocabulary, self.record.events, ids=given_ids)
-        return queries, np.array([str(name) for name in histories], dtype=object)
+    def _typed_item_ids(self, asked_type: pa.DataType | None) -> pa.Array:
+        """The item ids in the type that a query's items came in, or else in that of the training data, or as text."""
+        if asked_type not in self._item_ids_by_type:
+            id_type = first_exact(self._item_ids, asked_type, type_named(self.record.item_type))
+            self._item_ids_by_type[asked_type] = restored(self._item_ids, id_type)
+        return self._item_ids_by_type[asked_type]
 
     def _known_codes(self, item_list: ItemList, name: str, tell: Callable[[str], None] | None) -> np.ndarray:
         """The codes of the listed items that the run knows. The user is told of the others."""
@@ -245,20 +281,37 @@ class Run:
 
     def _new_targets(self, log: Log, skip_trained: bool) -> HeldOut:
         """The last event of each sequence. Those that the run trained on are an error, unless `skip_trained`."""
-        sequences, held_out = hold_out_last(log.events, splitter_of(log.events).finished)
-        if not len(held_out):
+        events = log.events
+        sequences, positions = last_targets(events, splitter_of(events).finished)
+        if not len(sequences):
             raise UsageError("There is nothing to predict: no sequence has two events.")
-        target_rows = log.events.offsets[sequences + 1] - 1
-        trained = was_trained(self.trained_hashes(), self.record.events.clock, log.events, target_rows)
+        target_rows = disk.taken(events.last_rows, sequences)
+        trained = was_trained(self._trained_hashes(), self.record.events.clock, events, target_rows)
         refusal = (
-            f"The run trained on {trained.sum():,} of these {len(held_out):,} targets, so no score is given. "
+            f"The run trained on {trained.sum():,} of these {len(sequences):,} targets, so no score is given. "
             f"Its held-out scores are in {self.path / 'metrics.json'}."
         )
         if trained.all():
             raise UsageError(refusal)
         if trained.any() and not skip_trained:
             raise UsageError(f"{refusal} Pass --skip-trained to score only the other targets.")
-        return held_out.take(np.flatnonzero(~trained))
+        return hold_out(events, select(sequences, ~trained), select(positions, ~trained))
+
+    def _trained_hashes(self) -> np.ndarray:
+        """Sorted hashes of the events that the run learned from."""
+        with self._reading():
+            self._verified_log_files()
+            if not self.keeps_log:
+                return map_arrays(self.path / FORMAT_1_HASHES)["marks"]
+            return sorted_hashes(read_events(self.path / LOG_FOLDER))
+
+    def _verified_log_files(self) -> list[str]:
+        per_event, per_sequence, per_item = LOG_FILES
+        names = [per_event, per_sequence] if self.keeps_log else [FORMAT_1_HASHES]
+        if (self.path / per_item).exists():
+            names.append(per_item)
+        verify(self.path, names)
+        return names
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -310,13 +363,30 @@ def _without_times(queries: Queries) -> Queries:
 
 def _tell_of_unknown_items(queries: Queries, tell: Callable[[str], None]) -> None:
     history = queries.history
-    known = history.where(history.items != NO_ITEM)
-    n_skipped = len(history) - len(known)
+    n_known = history.piecewise(lambda piece: piece.count_each(piece.items != NO_ITEM))
+    n_skipped = len(history) - n_known.sum()
     if n_skipped:
         tell(f"Skipped {n_skipped:,} of {len(history):,} history items, which the run does not know.")
-    n_empty = np.count_nonzero(known.lengths == 0)
+    n_empty = len(queries) - np.count_nonzero(n_known)
     if n_empty:
         tell(f"{n_empty:,} of {len(queries):,} histories hold no known item, and get popular items.")
+
+
+def _tell_of_short_lists(items: np.ndarray, k: int, tell: Callable[[str], None]) -> None:
+    """An empty list has no row in the long form, so its query would otherwise vanish unnoticed."""
+    n_queries, width = items.shape
+    n_short = n_queries if width < k else np.count_nonzero(items[:, -1] == NO_ITEM)
+    if n_short:
+        n_empty = np.count_nonzero(items[:, 0] == NO_ITEM)
+        of_them = f", and {n_empty:,} of them are empty" if n_empty else ""
+        tell(f"{n_short:,} of {n_queries:,} lists are shorter than {k:,}{of_them}: no other item may be offered.")
+
+
+def _type_of_listed_items(histories: Mapping[Any, Sequence[Any]]) -> pa.DataType | None:
+    """Lists of integers are answered with integers. Other lists say nothing of a type: any id may be given as text."""
+    items = [item for history in histories.values() for item in history]
+    are_integers = all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in items)
+    return pa.int64() if items and are_integers else None
 
 
 def _ids_in(given: ItemList, name: str) -> list[str]:
