@@ -50,7 +50,7 @@ def fit(out: Path | None, **options: Any) -> None:
 
 
 def recommend(
-    run: Path, data: Path | None, history: str | None, k: int | None, format: str, out: Path | None, **options: Any
+    run: Path, data: list[Path] | None, history: str | None, k: int | None, format: str, out: Path | None, **options: Any
 ) -> None:
     """Recommend what comes after each sequence, or after one history."""
     from datamodules.layout import submission_named
@@ -70,7 +70,7 @@ def recommend(
 
 def evaluate(
     run: Path | None,
-    data: Path | None,
+    data: list[Path] | None,
     recommendations: Path | None,
     truth: Path | None,
     metric: str | None,
@@ -131,7 +131,7 @@ def export(run: Path, out: Path) -> None:
     write_parquet(out, nextstop.load(run).item_vectors())
 
 
-def inspect(data: Path | None, items: Path | None, **options: Any) -> None:
+def inspect(data: list[Path] | None, items: Path | None, **options: Any) -> None:
     """Show how a log is understood, and what matters for modelling it."""
     from datamodules.reading import read_log
     from nextstop.commands.inspect import audit
@@ -283,9 +283,8 @@ def _add_group(parser: argparse.ArgumentParser, group: type[Options]) -> None:
     """
     section = parser.add_argument_group(HELP_SECTIONS[group])
     if group is DataOptions:
-        section.add_argument(
-            "--data", type=Path, metavar="PATH", help="A table, a file of lines, or a contest's folder."
-        )
+        meaning = "A file, a folder or a glob: a table, lines of items, or a contest's data. May be repeated."
+        section.add_argument("--data", type=Path, action="append", metavar="PATH", help=meaning)
     for name, field in group.model_fields.items():
         action = "append" if field.default_factory is list else "store"
         escaped_help = str(field.description).replace("%", "%%")

@@ -62,6 +62,8 @@ def _sort_columns(columns: list[pd.Series], options: DataOptions) -> _ColumnsByT
             block = _as_vectors(column)
             if block is not None:
                 blocks[name] = block
+            elif holds_lists(column) and _TEXT_NAME.search(normalised(name)):  # such as a description's paragraphs
+                prose[name] = _words_of_lists(column).str.join(" ")
             else:
                 tags[name] = _words_of_lists(column)
         elif not normalised(name).endswith("id") and try_numbers(column, options.decimal) is not None:

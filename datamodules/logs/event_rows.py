@@ -50,7 +50,8 @@ class EventRows:
                 yield piece
         self.notes = chosen.conclude(self._unfiltered_head, each_must_match)
         if self._has_lists:
-            self.notes.insert(0, f"Each cell of {self.roles.item!r} is a list of items, taken as oldest first.")
+            order = ", taken as oldest first" if self.has_untimed_lists else ""
+            self.notes.insert(0, f"Each cell of {self.roles.item!r} is a list of items{order}.")
 
     @property
     def filtered_columns(self) -> list[str]:

@@ -45,9 +45,8 @@ def notes_on(name: str, ids: pd.Series) -> list[str]:
         return [f"A spreadsheet seems to have rounded ids in {name!r}, such as {rounded.iloc[0]!r}."]
     words = ids[ids.isin(DOUBTFUL)]
     if len(words):
-        return [
-            f"{words.iloc[0]!r} in {name!r} is taken as an id. If it is none, pass --where '{name}!={words.iloc[0]}'."
-        ]
+        word = words.iloc[0]
+        return [f"{word!r} in {name!r} is taken as an id. If it stands for none, pass --where '{name}!={word}'."]
     return []
 
 

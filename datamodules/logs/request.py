@@ -70,9 +70,8 @@ class LogRequest:
             opening = open_table(self.source, header_words, lines=self.is_queries or not by_number, by_number=by_number)
             table = Table([with_fields(part) for part in self.resources.enter_context(opening).parts])
             if table.numbered and not by_number:
-                raise table.no_header(
-                    "Name the columns with --sequence, --item and --time, by number if there is no header."
-                )
+                advice = "Name the columns with --sequence, --item and --time, by number if there is no header."
+                raise table.no_header(advice)
             if table.form == LINES and not self.is_queries:
                 check_no_table(table.head)
         return table

@@ -75,9 +75,8 @@ class Scan:
         sequences = ids_in(piece, roles.sequence)
         items = ids_in(piece, [roles.item], self.no_items)
         has_ids = (sequences.codes >= 0) & ((items.codes >= 0) | self.reads_coming_events)
-        self._tally(
-            piece.index, ~has_ids, f"without a value in {' or '.join(map(repr, [*roles.sequence, roles.item]))}"
-        )
+        id_columns = " or ".join(map(repr, [*roles.sequence, roles.item]))
+        self._tally(piece.index, ~has_ids, f"without a value in {id_columns}")
         if not has_ids.any():
             return
         rows = slice(None) if has_ids.all() else has_ids

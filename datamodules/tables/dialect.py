@@ -21,7 +21,7 @@ class Dialect(NamedTuple):
 
 def dialect_of(head: list[str], expected: Expected) -> Dialect | None:
     """The dialect of a text that starts with these lines. None if it is lines of `id item item ...`."""
-    filled = [line for line in head if line.strip()]
+    filled = [line.replace("'\t", "'") for line in head if line.strip()]  # that tab starts an escaped formula
     separators = [separator for separator in SEPARATORS if any(separator in line for line in filled)]
     by_header = _by_header(head, separators, expected)
     if by_header:

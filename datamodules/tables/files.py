@@ -19,7 +19,7 @@ from datamodules.tables.headers import Expected, column_names, read_body
 from datamodules.tables.json_records import is_json, json_part
 from datamodules.tables.part import NoRows, Part, numbered_pieces
 from datamodules.tables.sequence_lines import lines_part
-from datamodules.tables.text import NOT_TEXT, blocks_of, open_text
+from datamodules.tables.text import NOT_TEXT, blocks_of, open_text, with_line_feeds
 
 WORKBOOK_MARKS = (ZIP_MARK, b"\xd0\xcf\x11\xe0")
 HEAD_LINES = 1000
@@ -48,8 +48,8 @@ def _text_part(path: Path, expected: Expected, copy: Path) -> Part:
             raise UsageError(NOT_TEXT)
         if is_json(start):
             return json_part(file, copy)
-        lines = start.split("\n", HEAD_LINES)[:HEAD_LINES]
-        head = ["" if line.startswith("```") else line[:MAX_HEADER_LENGTH] for line in lines]
+        lines = with_line_feeds(start).split("\n", HEAD_LINES)[:HEAD_LINES]
+        head = ["" if line.startswith("```") else line[:MAX_HEADER_LENGTH].replace("\r", " ") for line in lines]
         dialect = dialect_of(head, expected)
         if dialect is None:
             return lines_part(blocks_of(file), head, copy)

@@ -1,11 +1,10 @@
 """What a user may hand over as data, and the files that a path stands for."""
 
 import glob
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
 from urllib.parse import unquote
 
 import pandas as pd
@@ -27,8 +26,10 @@ class ArrowFrame(Protocol):
 DataSource: TypeAlias = str | Path | Sequence[str | Path] | pd.DataFrame | ArrowFrame
 
 
-def is_frame(source: object) -> bool:
-    return isinstance(source, pd.DataFrame | ArrowFrame) and not isinstance(source, pd.Series)
+def is_frame(source: object) -> TypeGuard[pd.DataFrame | ArrowFrame]:
+    """A series or a chunked array has the stream interface too, and a `dtype` or `type` in place of columns."""
+    is_column = hasattr(type(source), "dtype") or hasattr(type(source), "type")
+    return isinstance(source, pd.DataFrame | ArrowFrame) and not is_column
 
 
 def paths_of(source: object) -> list[Path]:
@@ -38,7 +39,7 @@ def paths_of(source: object) -> list[Path]:
 
 
 def check_source(name: str, source: object) -> None:
-    if hasattr(source, "collect") and not is_frame(source):
+    if hasattr(type(source), "collect"):
         raise UsageError(f"The {name} is a lazy frame. Call .collect() on it, or pass the path of its files.")
     if not is_frame(source) and not paths_of(source):
         kinds = "a path, a list of paths, or a frame of pandas, Polars or Arrow"
@@ -75,8 +76,7 @@ def natural_order(path: PurePath) -> list[str]:
 
 def partitions_of(file: PurePath, given: PurePath) -> dict[str, str]:
     """The columns that stand in the names of folders such as `day=2024-05-01`, below the path that was given."""
-    n_shared = len(os.path.commonprefix([file.parts, given.parts]))
-    pairs = [folder.split("=", 1) for folder in file.parts[n_shared:-1] if "=" in folder]
+    pairs = [folder.split("=", 1) for folder in file.parent.parts if "=" in folder and folder not in given.parts]
     return {unquote(name): "" if value == _NO_PARTITION else unquote(value) for name, value in pairs}
 
 

@@ -1,12 +1,13 @@
 """A table in any number of files, or in a frame. It is read in pieces, and only the columns that are asked for."""
 
+import os
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from pathlib import Path, PurePath
+from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
@@ -18,7 +19,7 @@ from datamodules.tables.files import file_part
 from datamodules.tables.frames import arrow_part, frame_part
 from datamodules.tables.headers import HEAD_ROWS, Expected
 from datamodules.tables.part import NoRows, Part, is_list_type, plain_type
-from datamodules.tables.sources import ArrowFrame, DataSource, files_in, is_frame, partitions_of, paths_of
+from datamodules.tables.sources import DataSource, files_in, is_frame, partitions_of, paths_of
 from datamodules.tables.text import about
 from datamodules.tables.values import text_of
 from datamodules.utils import disk
@@ -60,7 +61,7 @@ class Table:
         size = min(HEAD_SIZE // 2, disk.PIECE)
         pieces: list[pd.DataFrame] = []
         for number, part in enumerate(self.parts):
-            with _about(part):
+            with _about(part.name):
                 own = list(islice(part.read(list(range(len(part.names))), size), 2))
             if len(own) == 1:
                 self._small_parts[number] = own[0]
@@ -75,7 +76,7 @@ class Table:
         columns = [name for name in self.columns if name in wanted]
         for number, part in enumerate(self.parts):
             positions = [position for position in _positions(part, columns) if position is not None]
-            with _about(part):
+            with _about(part.name):
                 small = self._small_parts.get(number)
                 pieces = part.read(positions or [0], size or disk.PIECE) if small is None else [small]
                 yield from (_named(piece, part, columns) for piece in pieces if len(piece))
@@ -87,8 +88,8 @@ class Table:
     def require(self, names: Collection[str]) -> None:
         """Refuses a table in which some file lacks one of these columns."""
         for part in self.parts:
-            for name, position in zip(names, _positions(part, names), strict=True):
-                if position is None:
+            for name in names:
+                if _positions(part, [name]) == [None]:
                     raise UsageError(
                         f"{part.name} has no column {name!r}, as other files do, but {listed(part.names, 8)}. "
                         "Name only the files of the log, as with a glob such as 'events-*.csv'."
@@ -122,7 +123,6 @@ def open_table(
     `Expected` describes the other arguments.
     """
     if is_frame(source):
-        assert isinstance(source, pd.DataFrame | ArrowFrame)
         yield Table([frame_part(source) if isinstance(source, pd.DataFrame) else arrow_part(source)])
         return
     expected = Expected(frozenset(map(normalised, names)) - {""}, lines, by_number)
@@ -139,21 +139,23 @@ def _parts_of(paths: list[Path], expected: Expected, scratch: Path) -> list[Part
             raise UsageError(f"There is no data file in {path}." if path.is_dir() else f"No file matches {path}.")
         files |= {file.resolve(): (file, path) for file in found}
 
-    members: list[tuple[PurePath, Path, PurePath]] = []
+    with_several = len(files) > 1
+    folder = os.path.commonpath([file.absolute().parent for file, _ in files.values()])
+    members = []
     for file, given in files.values():
-        with about(file) if len(files) > 1 else nullcontext():
-            members += [(file / name, path, given) for name, path in unpack(file, scratch)]
+        name = file.absolute().relative_to(folder)
+        with _about(str(name) if with_several else ""):
+            for inner_name, path in unpack(file, scratch):
+                label = name / inner_name if with_several else inner_name
+                members.append((str(label), path, partitions_of(file / inner_name, given)))
+    if len(members) == 1:
+        _, path, partitions = members[0]
+        return [_with_constants(file_part(path, expected, scratch), partitions)]
 
     parts = []
-    for name, path, given in members:
-        label = str(name) if len(members) > 1 else ""
-        try:
-            with about(label) if label else nullcontext():
-                part = replace(file_part(path, expected, scratch), name=label)
-            parts.append(_with_constants(part, partitions_of(name, given)))
-        except NoRows:
-            if len(members) == 1:
-                raise
+    for label, path, partitions in members:
+        with suppress(NoRows), _about(label):
+            parts.append(_with_constants(replace(file_part(path, expected, scratch), name=label), partitions))
     if not parts:
         raise NoRows
     return parts
@@ -176,8 +178,9 @@ def _with_constants(part: Part, constants: dict[str, str]) -> Part:
     return replace(part, names=[*part.names, *added], read=read, types=types)
 
 
-def _about(part: Part) -> AbstractContextManager[None]:
-    return about(part.name) if part.name else nullcontext()
+def _about(name: str) -> AbstractContextManager[None]:
+    """Names the file in an error, if it is one of several."""
+    return about(name) if name else nullcontext()
 
 
 def _positions(part: Part, names: Iterable[str]) -> list[int | None]:

@@ -1,6 +1,7 @@
 """Files to text."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 BLOCK = 2**22
 MAX_LINE = 2**24
 NOT_TEXT = "This is not text in UTF-8, UTF-16 or Windows-1252, nor Parquet, a workbook or a usual archive."
+_QUOTED_OR_RETURN = re.compile(r'((?<![^,;\t|\r\n ])"(?:[^"]|"")*+")|\r')
 
 
 @contextmanager
@@ -36,8 +38,16 @@ def read_text(path: str | Path) -> str:
 
 
 def open_text(path: Path) -> TextIO:
-    """The file in its own encoding. Every line end is read as a line feed."""
-    return path.open(encoding=_encoding_of(_telling_sample(path)))
+    """The file in its own encoding, with its line ends as they are."""
+    return path.open(encoding=_encoding_of(_telling_sample(path)), newline="")
+
+
+def with_line_feeds(text: str) -> str:
+    """The text with a line feed for every line end. A lone carriage return in a quoted field is none."""
+    text = text.replace("\r\n", "\n")
+    if "\r" in text and '"' in text:
+        return _QUOTED_OR_RETURN.sub(lambda found: found[1] or "\n", text)
+    return text.replace("\r", "\n")
 
 
 def blocks_of(file: TextIO) -> Iterator[str]:
@@ -46,7 +56,7 @@ def blocks_of(file: TextIO) -> Iterator[str]:
         rest_of_line = file.readline(MAX_LINE)
         if len(rest_of_line) == MAX_LINE:
             raise UsageError(f"A line is longer than {MAX_LINE >> 20} MB.")
-        yield block + rest_of_line
+        yield with_line_feeds(block + rest_of_line)
 
 
 def _telling_sample(path: Path) -> bytes:

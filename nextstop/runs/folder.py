@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from datamodules.errors import UsageError
+from datamodules.tables.sources import files_in, paths_of
 from datamodules.utils.files import remove
 
 RECORD = "run.json"
@@ -57,9 +58,10 @@ def check_target(out: Path, resume: bool, overwrite: bool) -> None:
 
 def check_outside(out: Path, inputs: Iterable[object]) -> None:
     """Refuses inputs that lie inside `out`, because a run is replaced with all that its folder holds."""
-    paths = [source for source in inputs if isinstance(source, str | Path) and source]
-    for path in paths:
-        if Path(path).resolve().is_relative_to(out.resolve()):
+    given = [path for source in inputs if not isinstance(source, str) or source for path in paths_of(source)]
+    matches = [file for path in given if not path.exists() for file in files_in(path)]
+    for path in [*given, *matches]:
+        if path.resolve().is_relative_to(out.resolve()):
             raise UsageError(f"The new run in {out} would replace {path}. Choose another --out.")
 
 

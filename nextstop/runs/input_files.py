@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import pyarrow as pa
-
 from datamodules.layout import layouts
+from datamodules.tables.sources import files_in
 from nextstop.runs.folder import RECORD
 from nextstop.runs.record import SEALED_FILES, SWEEP_RESULTS
 from zoo.checksums import CHECKSUMS
@@ -20,24 +19,13 @@ RUN_FILES = (
 
 
 def files_of(sources: Iterable[str | Path]) -> Iterator[Path]:
-    """A file itself, or the files of a run, a sweep, a contest's folder or a Parquet folder."""
+    """A file itself, or the files of a run, a sweep, a contest's folder, another folder or a glob."""
     for source in map(Path, sources):
-        if source.is_dir():
-            contest_files = [file for layout in layouts().values() for file in layout.files_in(source)]
-            known_files = _run_files(source) + contest_files
-            yield from known_files or _parquet_files(source)
-        else:
-            yield source
+        contest_files = [file for layout in layouts().values() if source.is_dir() for file in layout.files_in(source)]
+        yield from _run_files(source) + contest_files or files_in(source)
 
 
 def _run_files(folder: Path) -> list[Path]:
     if not any((folder / name).exists() for name in IDENTIFYING_FILES):
         return []
     return [path for pattern in RUN_FILES for path in folder.glob(pattern)]
-
-
-def _parquet_files(folder: Path) -> list[Path]:
-    import pyarrow.dataset
-
-    no_columns = pa.schema([])  # with a schema given, no file is opened
-    return [Path(name) for name in pyarrow.dataset.dataset(folder, no_columns).files]

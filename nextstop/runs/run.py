@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from datamodules.options import TIME, DataOptions
 from datamodules.reading import read_log
 from datamodules.results.id_types import first_exact, restored, type_named, type_of
 from datamodules.results.top_lists import TopLists
-from datamodules.tables.sources import DataSource
+from datamodules.tables.sources import DataSource, is_frame, paths_of
 from datamodules.tables.values import is_list, text_of
 from datamodules.utils import disk
 from datamodules.utils.arrays import map_arrays, select
@@ -134,7 +134,7 @@ class Run:
         `data` is a DataFrame or a path; or one list of items, a list of such lists, or a mapping from ids to them.
         """
         _check_keywords(flags, "k", "allowed", "excluded")
-        if data is None or isinstance(data, str | Path | pd.DataFrame):
+        if _is_log(data):
             log = self.read(data, flags, tell)
             queries = log.queries
             query_ids = log.query_ids
@@ -149,7 +149,7 @@ class Run:
         ranking = self.rank(queries, k, self.mask(allowed, excluded, tell))
         _tell_of_unknown_items(queries, tell)
         _tell_of_short_lists(ranking.items, k, tell)
-        inputs = [Path(source).absolute() for source in (self.path, data) if isinstance(source, str | Path)]
+        inputs = [path.absolute() for path in (self.path, *(paths_of(data) if _is_log(data) else []))]
         inputs += [source.absolute() for source in (allowed, excluded) if isinstance(source, Path)]
         ids = pa.array(query_ids, pa.large_string())
         typed_items = self._typed_item_ids(item_type)
@@ -325,6 +325,13 @@ class Run:
             raise UsageError(f"{message}. Is it damaged?") from error
 
 
+def _is_log(data: object) -> TypeGuard[DataSource | None]:
+    """Whether this is a table or its files. A list of texts is a history, so several files must be `Path`s."""
+    if isinstance(data, list | tuple):
+        return bool(data) and all(isinstance(entry, Path) for entry in data)
+    return data is None or isinstance(data, str | Path) or is_frame(data)
+
+
 def _check_keywords(flags: Mapping[str, Any], *own_keywords: str) -> None:
     """Refuses a keyword that is no column flag. The hint may also name one of the method's `own_keywords`."""
     for name in flags:
@@ -391,7 +398,7 @@ def _type_of_listed_items(histories: Mapping[Any, Sequence[Any]]) -> pa.DataType
 
 def _ids_in(given: ItemList, name: str) -> list[str]:
     """The item ids as text. `name` is the argument's, for the error message."""
-    if isinstance(given, Path | pd.DataFrame):
+    if isinstance(given, Path) or is_frame(given):
         return read_item_list(given)
     ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
     if isinstance(given, Mapping) or any(is_list(item) or isinstance(item, bool | np.bool_) for item in ids):

@@ -64,7 +64,7 @@ def _read_lines(path: Path, schema: pa.Schema) -> pa.Table:
     *id_names, _ = names = schema.names
     with about(path), suppress(NoRows), open_table(path, HEADER_NAMES) as table:
         if len(table.columns) != len(names) or not (table.numbered or find(table.columns[:1], *HEADER_NAMES)):
-            raise UsageError(f"It should have no header and lines of {','.join(names)}.")
+            raise UsageError(f"It should have no header and lines of {','.join(names)}, with a time from 0 to 1.")
         cells = table.frame().set_axis(names, axis=1)
         lines = pd.DataFrame({name: texts(cells[name]) for name in id_names}).assign(time=numbers(cells["time"]))
         _check_lines(lines, id_names)
