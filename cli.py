@@ -50,7 +50,13 @@ def fit(out: Path | None, **options: Any) -> None:
 
 
 def recommend(
-    run: Path, data: list[Path] | None, history: str | None, k: int | None, format: str, out: Path | None, **options: Any
+    run: Path,
+    data: list[Path] | None,
+    history: str | None,
+    k: int | None,
+    format: str,
+    out: Path | None,
+    **options: Any,
 ) -> None:
     """Recommend what comes after each sequence, or after one history."""
     from datamodules.layout import submission_named

@@ -1,8 +1,8 @@
 """Chooses a log's columns by their contents too. The names propose, and the first rows confirm, remark or object."""
 
-import re
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
 from datamodules.errors import UsageError
@@ -24,9 +24,9 @@ from datamodules.tables.column_roles import (
     words_of,
 )
 from datamodules.tables.times import holds_dates
-from datamodules.tables.values import holds_lists, present
+from datamodules.tables.values import holds_lists, present, texts
 
-FIRST_SESSION = re.compile(r"\D*0*[01](?:\.0)?")
+FIRST_SESSION = r"\D*0*[01](?:\.0)?"
 """Such as 1, 0, s1 or session_001."""
 
 
@@ -37,7 +37,8 @@ def roles_by_name(head: pd.DataFrame, options: DataOptions) -> tuple[Roles, list
     roles = Roles.of(columns, options)
     sparse = []
     for kind in ([*SESSIONS, *USERS], GOODS):
-        shares = {name: _ids(head, name).notna().mean() for name in _single(head) if normalised(name) in kind}
+        rivals = [name for name in _single(head) if normalised(name) in kind]
+        shares = {name: _ids(head, name).notna().mean() for name in rivals if len(rivals) > 1}
         sparse += [name for name, share in shares.items() if 2 * share < max(shares.values()) and name not in chosen]
     passed_over = [name for name in sparse if name in roles.ids]
     if passed_over:
@@ -87,11 +88,13 @@ def _rival_items(head: pd.DataFrame, roles: Roles) -> list[str]:
 def _rival_sequences(head: pd.DataFrame, roles: Roles) -> list[str]:
     """A note on each other column of people or sessions that is finer or fuller."""
     (sequence,) = roles.sequence
-    head = head[_ids(head, roles.item).notna().to_numpy()]
+    others = [name for name in _unused(head, roles) if names_id(name) or "session" in words_of(name)]
+    if not others:
+        return []
+    head = head.loc[_ids(head, roles.item).notna().to_numpy(), [sequence, *others]]
     share = _ids(head, sequence).notna().mean()
-    others = _unused(head, roles)
     if share < 0.5:
-        fuller = [name for name in others if names_id(name) and _is_fuller_grouping(_ids(head, name), 2 * share)]
+        fuller = [name for name in others if _is_fuller_grouping(_ids(head, name), 2 * share)]
         if fuller:
             raise UsageError(
                 f"{sequence!r} is empty in {1 - share:.0%} of the rows. Pass --sequence {fuller[0]!r}, say, "
@@ -135,8 +138,11 @@ def _with_sessions_apart(head: pd.DataFrame, roles: Roles, options: DataOptions)
     user = roles.user or max(people, key=lambda name: _ids(head, name).count(), default=None)
     if user in (None, session) or len(roles.sequence) > 1 or normalised(session) in USERS:
         return roles, []
-    pairs = pd.DataFrame({"user": _ids(head, user), "session": _ids(head, session)}).dropna()
-    has_first = pairs["session"].str.fullmatch(FIRST_SESSION.pattern).groupby(pairs["user"]).any()
+    sessions = _ids(head, session).cat
+    pairs = pd.DataFrame({"user": _ids(head, user).cat.codes, "session": sessions.codes})
+    pairs = pairs[(pairs >= 0).all(axis=1)]
+    is_first = np.asarray(sessions.categories.str.fullmatch(FIRST_SESSION), bool)
+    has_first = pd.Series(is_first[pairs["session"]], pairs.index).groupby(pairs["user"]).any()
     n_people = pairs.groupby("session")["user"].transform("nunique")
     both = f"{user},{session}"
     if len(has_first) > 1 and has_first.mean() >= 0.8 and (n_people > 1).any() and 2 * len(pairs) > len(head):
@@ -169,8 +175,8 @@ def _unused_dates(head: pd.DataFrame, roles: Roles) -> list[str]:
 
 def _single(head: pd.DataFrame) -> list[str]:
     """The columns that have a name of their own and hold no lists."""
-    unique = head.loc[:, ~head.columns.duplicated(keep=False)]
-    return [name for name in unique.columns if not holds_lists(unique[name].head(100))]
+    unique = head.columns.drop_duplicates(keep=False)
+    return [name for name in unique if not holds_lists(head[name][:100])]
 
 
 def _unused(head: pd.DataFrame, roles: Roles) -> list[str]:
@@ -178,6 +184,9 @@ def _unused(head: pd.DataFrame, roles: Roles) -> list[str]:
 
 
 def _ids(head: pd.DataFrame, name: str) -> pd.Series:
-    """A column as text, without anything that may stand for no id."""
-    written = present(head[name]).reset_index(drop=True)
-    return written.mask(written.isin(PLACEHOLDERS))
+    """A column of ids as categories, without anything that may stand for no id."""
+    column = head[name]
+    codes, distinct = (texts(column) if isinstance(column.dtype, pd.ArrowDtype) else column).factorize()
+    written = present(pd.Series(distinct))
+    merged, ids = written.mask(written.isin(PLACEHOLDERS)).factorize()
+    return pd.Series(pd.Categorical.from_codes(np.append(merged, -1)[codes], ids))

@@ -103,7 +103,7 @@ class LogRows:
         if not unusable.any():
             return self
         first = self.origins.min(where=unusable, initial=np.iinfo(np.int64).max)
-        notes.append(dropped(np.count_nonzero(unusable), len(self), reason, self.places.of(first)))
+        notes.append(dropped(int(unusable.sum()), len(self), reason, self.places.of(first)))
         return self.take(disk.rows_where(disk.joined(~unusable[piece] for piece in disk.pieces(len(self)))))
 
 

@@ -4,7 +4,7 @@ import fnmatch
 import operator
 import re
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -88,7 +88,7 @@ class Condition(NamedTuple):
         numbers = _as_numbers(pd.Series([self.value], dtype=str, name=str(self)), decimal)
         return None if numbers is None or numbers.isna().all() else numbers.tolist()[0]
 
-    def _compare(self, values: pd.Series, value: object) -> np.ndarray:
+    def _compare(self, values: pd.Series, value: Any) -> np.ndarray:
         if values.dtype.kind == "f":  # NumPy rounds the value to the column's precision, so 4.1 finds a float32
             return _COMPARISONS[self.operator](values.to_numpy(f"f{values.dtype.itemsize}", na_value=np.nan), value)
         return _COMPARISONS[self.operator](values, value).to_numpy(bool, na_value=False)
@@ -124,7 +124,7 @@ class Filter:
         for condition in self._n_matched:
             name = condition.column
             holds = condition.holds(piece[name], name in self._ids, self._options)
-            self._n_matched[condition] += np.count_nonzero(holds)
+            self._n_matched[condition] += int(holds.sum())
             if condition.names_values:
                 alternatives[name] = alternatives.get(name, False) | holds
             else:

@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from datamodules.tables.sequence_lines import lines_part
 from datamodules.tables.text import NOT_TEXT, blocks_of, open_text, with_line_feeds
 
 WORKBOOK_MARKS = (ZIP_MARK, b"\xd0\xcf\x11\xe0")
+SMALL_BYTES = 2**22
 HEAD_LINES = 1000
 HEAD_CHARACTERS = 2**20
 MAX_HEADER_LENGTH = 100_000
@@ -32,10 +34,12 @@ def file_part(path: Path, expected: Expected, scratch: Path) -> Part:
     with path.open("rb") as file:
         mark = file.read(4)
     if mark == b"PAR1":
-        return _parquet_part(path)
-    if mark in WORKBOOK_MARKS:
-        return _workbook_part(path, expected)
-    return _text_part(path, expected, new_file(scratch))
+        part = _parquet_part(path)
+    elif mark in WORKBOOK_MARKS:
+        part = _workbook_part(path, expected)
+    else:
+        part = _text_part(path, expected, new_file(scratch))
+    return replace(part, is_small=path.stat().st_size <= SMALL_BYTES)
 
 
 def _text_part(path: Path, expected: Expected, copy: Path) -> Part:

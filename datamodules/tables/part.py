@@ -39,6 +39,8 @@ class Part:
     """Whether no header was found, so that the names are 1, 2 and so on."""
     notes: list[str] = field(default_factory=list)
     """On what was passed over. Reading may add to them."""
+    is_small: bool = False
+    """Whether to read it whole at first sight, which is quicker than its head and then some columns."""
     name: str = ""
     """The file's, where a table has several."""
 

@@ -1,6 +1,7 @@
 """Text with one sequence on each line: `id item item ...`."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,8 @@ from datamodules.tables.times import holds_dates, is_time_of_day
 
 LINES = "a line per sequence"
 """The form of such a text."""
-MAX_COLUMNS = 30
+JUDGED_ITEMS = 2000
+MAX_COLUMNS = 10
 MIN_TO_JUDGE = 20
 NO_SEPARATOR = "\x1f"
 TABLE_ADVICE = "A table needs a header, or its columns by number, as in --sequence 1 --item 2 --time 3."
@@ -45,15 +47,20 @@ def lines_part(blocks: Iterator[str], head: list[str], copy: Path) -> Part:
 
 
 def check_no_table(events: pd.DataFrame) -> None:
-    """Refuses lines whose words stand in columns: some are dates or times, or no word is found at two positions."""
-    items = events["item_id"].reset_index(drop=True)
-    positions = items.groupby(events.index.to_numpy()).cumcount()
-    by_position = [column for _, column in items[positions < MAX_COLUMNS].groupby(positions)]
-    full = [column for column in by_position if len(column) > 0.9 * len(by_position[0])]
-    has_times = len(full) > 1 and any(holds_dates(column) or is_time_of_day(column) for column in full[1:])
-    is_even = len(full) == len(by_position) > 1 and len(full[0]) >= MIN_TO_JUDGE
-    stand_apart = sum(column.nunique() for column in full) == items.nunique() < len(items)
-    if (has_times and not all(map(holds_dates, full))) or (is_even and stand_apart):
+    """Refuses lines whose words stand in columns: one holds times, or no word is found in two of them."""
+    items = events["item_id"].head(JUDGED_ITEMS)
+    lines: dict[int, list[str]] = {}
+    for number, item in zip(items.index.tolist(), items.tolist(), strict=True):
+        lines.setdefault(number, []).append(item)
+    rows = list(lines.values())[: -1 if len(events) > JUDGED_ITEMS else None]  # the last may have been cut
+    columns = [pd.Series(words, dtype=str) for words in islice(zip(*rows, strict=False), MAX_COLUMNS)]
+    are_times = [holds_dates(column) or is_time_of_day(column) for column in columns]
+    has_times = any(are_times) and not all(are_times)  # ids may all look like Unix times
+
+    is_even = len(rows) >= MIN_TO_JUDGE and {len(row) for row in rows} == {len(columns)} and len(columns) > 1
+    n_distinct = len({word for row in rows for word in row})
+    stand_apart = is_even and sum(column.nunique() for column in columns) == n_distinct < 0.9 * sum(map(len, rows))
+    if (has_times and len(rows) > 1) or stand_apart:
         raise UsageError(f"Its words stand in columns, so this is not lines of `id item item ...`. {TABLE_ADVICE}")
 
 
@@ -86,9 +93,11 @@ def _check_distinct(ids: pd.Series) -> None:
 
 def _is_prose(lines: pd.Series) -> np.ndarray:
     """Mask of a title or a footer: the few lines at the ends that start with a word, around lines of numbers alone."""
+    starts_with_word = lines.str.match(r"\D+(?:\s|$)").to_numpy(bool)
+    if not starts_with_word.any():
+        return starts_with_word
     numeric = lines.str.fullmatch(r"[\d\s]+").to_numpy(bool)
     numeric_rows = np.flatnonzero(numeric)
     is_one_block = len(numeric_rows) > 0 and numeric[numeric_rows[0] : numeric_rows[-1]].all()
     few_others = len(lines) - len(numeric_rows) <= min(5, len(numeric_rows))
-    starts_with_word = lines.str.match(r"\D+(?:\s|$)").to_numpy(bool)
     return ~numeric & starts_with_word & (is_one_block and few_others)

@@ -35,7 +35,8 @@ def is_frame(source: object) -> TypeGuard[pd.DataFrame | ArrowFrame]:
 def paths_of(source: object) -> list[Path]:
     """The paths that a source consists of. A frame has none."""
     given = source if isinstance(source, list | tuple) else [source]
-    return [Path(path) for path in given] if all(isinstance(path, str | Path) for path in given) else []
+    paths = [Path(path) for path in given if isinstance(path, str | Path)]
+    return paths if len(paths) == len(given) else []
 
 
 def check_source(name: str, source: object) -> None:

@@ -58,15 +58,15 @@ class Table:
     @cached_property
     def head(self) -> pd.DataFrame:
         """The first rows, by which the columns are judged."""
-        size = min(HEAD_SIZE // 2, disk.PIECE)
         pieces: list[pd.DataFrame] = []
         for number, part in enumerate(self.parts):
+            size = disk.PIECE if part.is_small else min(HEAD_SIZE, disk.PIECE)
             with _about(part.name):
-                own = list(islice(part.read(list(range(len(part.names))), size), 2))
-            if len(own) == 1:
+                own = list(islice(part.read(list(range(len(part.names))), size), 2 if part.is_small else 1))
+            if part.is_small and len(own) == 1:
                 self._small_parts[number] = own[0]
-            pieces += [_named(piece, part, self.columns) for piece in own if len(piece)]
-            if sum(map(len, pieces)) >= size:
+            pieces += [_named(piece[:HEAD_SIZE], part, self.columns) for piece in own if len(piece)]
+            if sum(map(len, pieces)) >= HEAD_SIZE / 2:
                 break
         return _stacked(pieces)
 
@@ -132,7 +132,7 @@ def open_table(
 
 def _parts_of(paths: list[Path], expected: Expected, scratch: Path) -> list[Part]:
     """A part for each file that is not empty. A file that is named twice is read once."""
-    files = {}
+    files: dict[Path, tuple[Path, Path]] = {}
     for path in paths:
         found = files_in(path)
         if not found:
@@ -191,10 +191,8 @@ def _positions(part: Part, names: Iterable[str]) -> list[int | None]:
     positions: list[int | None] = []
     for name in names:
         alike = by_name.get(normalised(name), [])
-        position = next((position for position in alike if part.names[position] == name), alike[0] if alike else None)
-        if position is not None:
-            alike.remove(position)
-        positions.append(position)
+        alike.sort(key=lambda position: part.names[position] != name)
+        positions.append(alike.pop(0) if alike else None)
     return positions
 
 

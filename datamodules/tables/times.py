@@ -12,6 +12,7 @@ import pandas as pd
 from datamodules.clock import DAY, EDGE_SHARE, SECOND, STRAY_SHARE
 from datamodules.errors import UsageError, unknown
 from datamodules.options import DataOptions
+from datamodules.tables.part import as_array
 from datamodules.tables.values import bad_cell, holds_lists, not_a_number, present, try_numbers
 
 NO_TIME = np.iinfo(np.int64).min
@@ -76,7 +77,7 @@ def read_times(column: pd.Series, options: DataOptions) -> Times:
     if options.time_format is not None and options.time_format not in _ORDERS and "%" not in options.time_format:
         raise unknown("--time-format", options.time_format, _ORDERS)
     if column.dtype.kind == "M":
-        return Times(_nanoseconds(column, pd.to_datetime(column, utc=True)), "date")
+        return Times(_nanoseconds(column, column), "date")
     if column.dtype.kind == "m":
         return Times(column.astype("timedelta64[ns]").to_numpy().view(np.int64), "counter", "s")
     has_pattern = "%" in (options.time_format or "")
@@ -351,9 +352,12 @@ def _parse(text: pd.Series, pattern: str) -> pd.Series:
 
 def _nanoseconds(column: pd.Series, dates: pd.Series) -> np.ndarray:
     """Dates as nanoseconds since 1970. A few such as 9999-12-31 are clipped to what can be stored, and stay strays."""
-    beyond = ((dates.dt.year < 1678) | (dates.dt.year > 2261)).fillna(False)
-    if beyond.mean() >= 0.5:
+    moments = as_array(dates).to_numpy(zero_copy_only=False)  # in UTC, and in the dates' own unit
+    tick = np.ones(1, moments.dtype).astype("datetime64[ns]").item()  # in nanoseconds
+    ticks = moments.view(np.int64)
+    storable = ticks.clip(_EARLIEST_DATE.value // tick, _LATEST_DATE.value // tick)
+    missing = np.isnat(moments)
+    beyond = (storable != ticks) & ~missing
+    if 2 * np.count_nonzero(beyond) >= len(beyond) > 0:
         raise bad_cell(column, beyond, "is not between the years 1678 and 2261.")
-    if beyond.any():
-        dates = dates.clip(_EARLIEST_DATE, _LATEST_DATE)
-    return dates.astype("datetime64[ns, UTC]").dt.tz_localize(None).to_numpy(copy=True).view(np.int64)
+    return np.where(missing, NO_TIME, storable * tick)

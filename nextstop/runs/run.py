@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
 import pandas as pd
@@ -141,7 +141,7 @@ class Run:
             query_type, item_type = log.sequence_type, log.item_type
         else:
             _refuse_table_flags(flags)
-            histories = _by_id(data)
+            histories = _by_id(cast(Histories, data))
             keys = list(histories) if isinstance(data, Mapping | pd.Series) else None
             queries = queries_from_lists(list(histories.values()), self.vocabulary, self.record.events, ids=keys)
             query_type, item_type = type_of(keys or []), _type_of_listed_items(histories)

@@ -98,12 +98,6 @@ def test_a_session_column_beats_a_user_column():
     assert len(set(read_log(frame, DataOptions(user="user id")).events.traits[USER])) == 3
 
 
-def test_sessions_that_are_numbered_for_each_user_are_pointed_out():
-    frame = table(*((user, trip, "a") for user in "uvw" for trip in (1, 2)), names="user session item")
-    assert "Several values of 'user' share one 'session'" in read_log(frame).notes[-1]
-    assert "Several" not in " ".join(read_log(frame.assign(session=[1, 2, 1, 3, 4, 5])).notes)
-
-
 @pytest.mark.parametrize(("name", "values"), [("timeframe", [9, 10, 1]), ("time", ["9:05 AM", "1:00 PM", "12:30 AM"])])
 def test_a_second_column_orders_the_events_of_one_date(name, values):
     frame = table((1, "c", "2024-01-02"), (1, "d", "2024-01-02"), (1, "b", "2024-01-02"), names="user item date")

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
 from datamodules.errors import UsageError
 from datamodules.items.vectors import unit_rows
@@ -60,7 +62,20 @@ def read_vectors(path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
 
 
 def _read_lines(path: Path, schema: pa.Schema) -> pa.Table:
-    """Reads one file. Columns go by their order, whether or not a header was added."""
+    """Reads one file. As the organisers wrote it, it needs none of the general reader's care, which costs time."""
+    with about(path), suppress(pa.ArrowInvalid):
+        layout = pyarrow.csv.ReadOptions(column_names=schema.names, use_threads=False)
+        typed = pyarrow.csv.ConvertOptions(column_types=schema, null_values=[])
+        table = pyarrow.csv.read_csv(path, layout, convert_options=typed)
+        *ids, times = table.columns
+        checks = [pc.greater_equal(times, 0), pc.less_equal(times, 1), *map(pc.ascii_is_decimal, ids)]
+        if all(pc.all(check).as_py() for check in checks):
+            return table
+    return _read_edited(path, schema)
+
+
+def _read_edited(path: Path, schema: pa.Schema) -> pa.Table:
+    """Reads a file with the general reader. Columns go by their order, whether or not a header was added."""
     *id_names, _ = names = schema.names
     with about(path), suppress(NoRows), open_table(path, HEADER_NAMES) as table:
         if len(table.columns) != len(names) or not (table.numbered or find(table.columns[:1], *HEADER_NAMES)):

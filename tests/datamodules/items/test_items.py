@@ -110,7 +110,7 @@ def test_faulty_item_tables(columns, message):
 
 
 def test_items_of_another_type_are_refused():
-    with pytest.raises(UsageError, match="items must be a path or a pandas DataFrame, not a dict"):
+    with pytest.raises(UsageError, match=r"items must be a path, .* not a dict"):
         read_log(LOG, items={"1": [1], "2": [1]})
 
 

@@ -7,7 +7,7 @@ import pytest
 from datamodules.clock import DAY, credible_range, usual_dates
 from datamodules.errors import UsageError
 from datamodules.layout import splitter_of
-from datamodules.options import DataOptions
+from datamodules.options import Column, DataOptions
 from datamodules.reading import read_log
 from datamodules.validation.splits import split_by_time
 from tests.support import clicks
@@ -184,3 +184,25 @@ def test_two_likely_items_stop_the_command_until_the_flag_chooses(names):
 def test_a_home_town_is_not_taken_for_the_item():
     with pytest.raises(UsageError, match=r"keep to one 'city'.*--item"):
         read_log(with_columns("film").assign(city=FRAME["session_id"].str[-1]))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_dirty_log_reads_the_same_in_pieces(tmp_path, request, seed):
+    random = np.random.default_rng(seed)
+    frame = clicks(150).assign(user_id=lambda frame: frame["session_id"].str[:2], look="[1, 2]")
+    frame.loc[: len(frame) // 2, "look"] = None
+    if seed % 2:
+        frame["timestamp"] = frame.groupby("session_id")["timestamp"].transform("min")
+    frame = with_strays(pd.concat([frame, frame.sample(60, random_state=seed)]), 0, 5)
+    frame = frame.mask(random.random(frame.shape) < 0.02).astype({"timestamp": "Int64"})
+    frame.to_csv(tmp_path / "log", index=False)
+    options = DataOptions(user="user_id", session_gap="1h" if seed % 3 == 0 else None)
+    columns = {"look": Column(kind="vector", known=seed > 3)}
+
+    def read():
+        log = read_log(tmp_path / "log", options, columns)
+        return log.events.fingerprint, list(log.sequence_ids), list(log.query_ids), log.notes
+
+    whole = read()
+    request.getfixturevalue("small_pieces")
+    assert read() == whole

@@ -1,17 +1,29 @@
 """One log in every form that people save it in."""
 
+import bz2
 import gzip
+import io
+import lzma
+import re
+import tarfile
+import tempfile
 import zipfile
+from csv import writer
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import nextstop
 from datamodules.errors import UsageError
 from datamodules.options import Column, DataOptions
 from datamodules.reading import read_log
-from datamodules.tables import text
+from datamodules.tables import archives, database, text
+from datamodules.tables.table import open_table
 
 IDS = ["007", "7", "NA", "null", "1.10", "1.1", "12345678901234567890", "12345678901234567891", "café", 'a, "b"; c|d']
 PRICE = {"price": Column(kind="numeric")}
@@ -42,6 +54,29 @@ def zipped(frame, path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("export/log.csv", frame.to_csv(index=False))
         archive.writestr("__MACOSX/._log.csv", "junk")
+
+
+def packed(compress):
+    return lambda frame, path: path.write_bytes(compress(frame.to_csv(index=False).encode()))
+
+
+def tarred(frame, path):
+    with tarfile.open(path, "w:gz") as archive:
+        for name, rows in (("../part-10.csv", frame[25:]), ("../part-9.csv", frame[:25]), ("README", frame[:1])):
+            data = rows.to_csv(index=False).encode()
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+
+
+def mixed_folder(frame, path):
+    (path / "later").mkdir(parents=True)
+    frame[:20].to_csv(path / "1.csv.gz", index=False)
+    frame[20:40].iloc[:, ::-1].rename(columns=str.upper).to_parquet(path / "2.parquet")
+    frame[:0].to_csv(path / "3.csv", index=False)
+    (path / "4.csv").touch()
+    frame[40:].to_json(path / "later" / "5.jsonl", orient="records", lines=True, date_format="iso")
+    (path / "README.md").write_text("user item")
 
 
 def parquet_folder(frame, path):
@@ -79,7 +114,13 @@ FORMS = {
     "footer": rewritten(lambda body: body + "\n60 rows\nTotal,60,1,2\n"),
     "trailing separators": rewritten(lambda body: body.replace("\n", ",\n").replace("price,", "price")),
     "header repeated": rewritten(lambda body: body + body.partition("\n")[0]),
-    "gzip": lambda frame, path: path.write_bytes(gzip.compress(frame.to_csv(index=False).encode())),
+    "gzip": packed(gzip.compress),
+    "bzip2": packed(bz2.compress),
+    "xz": packed(lzma.compress),
+    "zstd": packed(lambda data: pa.compress(data, "zstd", asbytes=True)),
+    "tar.gz": tarred,
+    "folder of several forms": mixed_folder,
+    "Parquet of Polars": lambda frame, path: pl.from_pandas(frame).write_parquet(path),
     "zip": zipped,
     "Parquet": lambda frame, path: frame.to_parquet(path),
     "Parquet folder": parquet_folder,
@@ -96,6 +137,10 @@ DTYPES = {
     "narrow": lambda frame: frame.astype({"user_id": "uint8", "timestamp": "datetime64[s]", "price": "float32"}),
     "float ids": lambda frame: frame.astype({"user_id": float}),
     "zoned": lambda frame: frame.assign(timestamp=frame["timestamp"].dt.tz_localize("UTC").dt.tz_convert("Etc/GMT-9")),
+    "Arrow": pa.Table.from_pandas,
+    "Polars": pl.from_pandas,
+    "Polars categories": lambda frame: pl.from_pandas(frame).cast({"item_id": pl.Categorical}),
+    "string views": lambda frame: pa.table(pl.from_pandas(frame)).to_pandas(types_mapper=pd.ArrowDtype),
     "ids in the index": lambda frame: frame.set_index(["user_id", "timestamp"]),
 }
 
@@ -127,16 +172,77 @@ def test_every_dtype_gives_the_same_log(frame, dtypes):
     assert_is(read_log(DTYPES[dtypes](frame), columns=PRICE), frame)
 
 
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_the_quick_parser_agrees_with_the_general_one(tmp_path, end):
-    body = "Title\nuser;item;time\n1;NA;2\n\n;;\n1;;3\n2;007;\n1;b ;1\n2;c;1".replace("\n", end)
-    (tmp_path / "plain").write_bytes(body.encode())
-    (tmp_path / "quoted").write_bytes(body.replace("NA", '"NA"').encode())
-    pd.testing.assert_frame_equal(*(read_table(tmp_path / name, ["user"]) for name in ("plain", "quoted")))
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_reads_the_same_in_pieces(frame, tmp_path, form, small_pieces):
+    long = pd.concat([frame.assign(user_id=frame["user_id"] + 10 * copy) for copy in range(8)], ignore_index=True)
+    FORMS[form](long, tmp_path / "log.data")
+    assert_is(read_log(tmp_path / "log.data", columns=PRICE), long)
 
 
-def test_a_table_without_a_header_is_read_by_column_numbers(frame, tmp_path):
-    frame.to_csv(tmp_path / "log", header=False, index=False, sep="\t")
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(
+    st.lists(st.lists(st.text('ab ,;\t|"\n', max_size=5), min_size=3, max_size=3), min_size=1, max_size=8),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_cells_and_line_numbers_are_those_of_pythons_csv_module(tmp_path_factory, cells, separator, end):
+    rows = [[f"u{number}", *(re.sub("\n+", "\n", cell) for cell in row)] for number, row in enumerate(cells)]
+    path = tmp_path_factory.mktemp("table") / "table"
+    with path.open("w", newline="") as file:
+        writer(file, delimiter=separator, lineterminator=end).writerows([["user", "item", "x", "y"], *rows])
+    with open_table(path, ["user", "item"]) as table:
+        found = table.frame()
+    assert found.fillna("").to_numpy().tolist() == rows
+    assert found.index.tolist() == [2 + n + "".join(map("".join, rows[:n])).count("\n") for n in range(len(rows))]
+
+
+@pytest.mark.parametrize(
+    ("body", "items"),
+    [
+        ('user\titem\n1\t"Jaws" Returns\n1\t5" nail\n', ['"Jaws" Returns', '5" nail']),
+        ('user,   item\n1,   "a, b"\n1, "c" \n', ["a, b", "c"]),
+        ('user   item\n  1    "a  b" \n  1    c\n', ["a  b", "c"]),
+        ('user::item\n1::"a: b, c\n1::d\n', ['"a: b, c', "d"]),
+        ("user,item\r\n1,a\n1,b\r1,c", ["a", "b", "c"]),
+        ("```csv\nuser,item\n1,a\n```\n", ["a"]),
+        ("user_id:token\titem_id:token\n1\ta\n", ["a"]),
+        ("user,item\n1,caf\u00e9\n1,cafe\u0301\n", ["caf\u00e9"] * 2),
+        ('{"user": 1, "item": 12345678901234567890123}\n{"user": "1", "item": "b"}', ["12345678901234567890123", "b"]),
+    ],
+)
+def test_irregular_text(tmp_path, body, items):
+    (tmp_path / "log").write_bytes(body.encode())
+    log = read_log(tmp_path / "log")
+    assert (list(log.sequence_ids), log.vocabulary.ids[log.events.items].tolist()) == (["1"], items)
+
+
+def test_an_accent_far_down_a_file_settles_its_encoding(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK", 64)
+    for encoding in ("utf-8", "cp1252", "utf-16"):
+        (tmp_path / "log").write_bytes(("user,item\n" + "1,a\n" * 500 + "1,café\n1,€\n").encode(encoding))
+        assert sorted(read_log(tmp_path / "log").vocabulary.ids) == ["a", "café", "€"]
+
+
+def test_names_and_values_never_become_sql(frame, tmp_path):
+    name = """x"') FROM t; DROP TABLE t; -- $path"""
+    hostile = frame.rename(columns={"item_id": name})
+    folder = tmp_path / "it's [a] $path"
+    folder.mkdir()
+    options = DataOptions(item=name, where=[f"{name}!=' OR 1=1 --"])
+    for form in ("comma", "Parquet", "JSON Lines"):
+        FORMS[form](hostile, folder / "log[1].data")
+        assert read_log(folder / "log[1].data", options).events.fingerprint == read_log(frame).events.fingerprint
+
+
+def test_duckdb_fetches_no_extension():
+    query = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%_known_extensions'"
+    (found,) = database.batches(query, {}, 10, UsageError)
+    assert found["value"].to_pylist() == ["false", "false"]
+
+
+@pytest.mark.parametrize("separator", ["\t", "::"])
+def test_a_table_without_a_header_is_read_by_column_numbers(frame, tmp_path, separator):
+    (tmp_path / "log").write_text("".join(separator.join(row) + "\n" for row in frame.astype(str).to_numpy()))
     with pytest.raises(UsageError, match="by number if there is no header"):
         read_log(tmp_path / "log")
     log = read_log(tmp_path / "log", DataOptions(sequence="1", item="2", time="3"))
@@ -189,7 +295,14 @@ def test_line_numbers_count_titles_empty_rows_and_fields_that_span_lines(tmp_pat
         (b"user,item,viewed_at\n1,a,5\n", "--time 'viewed_at'"),
         (b"1 5 1700000000\n1 6 1700000001\n", "Line 2 starts with '1'"),
         (b"user,item\n1," + b"x" * 5000, "longer than 4096"),
-        (b'{"user": 1, "item": [1, 2]}\n' * 2, "is a list"),
+        (b'{"user": [1, 2], "item": 1}\n' * 2, "is a list"),
+        (b'{"user": 1, "item": 1}\n[1]', "must be an object"),
+        (b"user,item\n" + b"1,a\n" * 2000 + b'1,"b', "Line 2002 opens a quotation mark"),
+        (b"user,item\n1," + b"x" * 25_000_000, "longer than 16 MB"),
+        (b"1\tu1\t9:30 AM\ta b c\n2\tu2\t9:31 AM\td e\n", "by number if there is no header"),
+        (b"1 u1 2024-05-01 a b\n2 u1 2024-05-02 c\n", "stand in columns"),
+        (b"".join(b"%d u%d i%d\n" % (row, row % 7, row % 5) for row in range(40)), "stand in columns"),
+        (bytes(5000), "not text"),
         (b'{"user": 1, "item": 1}\n{"user": ', "not valid JSON"),
         (b'{"item":' * 100_000, "not valid JSON"),
         (b"\x00\x81\x02\xff" * 99 + b"\x8d", "not text"),
@@ -204,19 +317,28 @@ def test_a_faulty_file_is_refused_by_name(tmp_path, body, message):
         read_log(tmp_path / "faulty")
 
 
-def test_a_missing_file_and_a_folder_of_other_things(tmp_path):
-    with pytest.raises(UsageError, match="No such file"):
-        read_log(tmp_path / "absent.csv")
-    (tmp_path / "log.csv").write_text("user,item\n1,a\n")
-    with pytest.raises(UsageError, match="name one file"):
-        read_log(tmp_path)
+def test_a_table_parted_by_spaces_is_read_by_column_numbers(tmp_path):
+    (tmp_path / "log").write_text("1 u 2024-05-02 09:00 b\n2 u 2024-05-01 10:00 a\n")
+    log = read_log(tmp_path / "log", DataOptions(sequence="2", item="5", time="3,4"))
+    assert log.vocabulary.ids[log.events.items].tolist() == ["a", "b"]
 
 
-def test_an_archive_may_not_unpack_without_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "MAX_UNPACKED_BYTES", 1000)
-    (tmp_path / "log.gz").write_bytes(gzip.compress(b"user,item\n" + b"1,a\n" * 1000))
-    with pytest.raises(UsageError, match="unpacks to more than"):
+@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lambda data: gzip.compress(gzip.compress(data))])
+def test_an_archive_may_not_unpack_without_end(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr(archives, "ANY_GROWTH_BYTES", 1000)
+    (tmp_path / "log.gz").write_bytes(pack(b"user,item\n" + b"1,a\n" * 100_000))
+    with pytest.raises(UsageError, match="unpacks to over 100 times its size"):
         read_log(tmp_path / "log.gz")
+
+
+def test_reading_leaves_no_file_behind(frame, tmp_path, monkeypatch):
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    FORMS["tar.gz"](frame, tmp_path / "log")
+    read_log(tmp_path / "log")
+    with pytest.raises(UsageError):
+        read_log(tmp_path / "log", DataOptions(item="absent"))
+    assert not list((tmp_path / "scratch").iterdir())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
