@@ -1,5 +1,6 @@
 """Tags, text and vectors to one unit row for each item. `owners` gives the item of each row of the input."""
 
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,8 +26,9 @@ def from_tags(tags: Mapping[str, pd.Series], owners: np.ndarray, size: int) -> n
     """The tf-idf vector of each item's set of `column=word` tags."""
     documents: list[list[str]] = [[] for _ in range(size)]
     for name, column in tags.items():
+        spelling = _one_spelling({word for words in column for word in words})
         for owner, words in zip(owners.tolist(), column, strict=True):
-            documents[owner] += [f"{name}={word}" for word in words if word]
+            documents[owner] += [f"{name}={spelling[word]}" for word in words if word]
     return _tf_idf([sorted(set(words)) for words in documents], analyzer=list)
 
 
@@ -48,6 +50,15 @@ def from_vectors(blocks: Arrays, owners: np.ndarray, size: int) -> np.ndarray:
     sums = np.zeros((size, rows.shape[1]), np.float32)
     np.add.at(sums, owners, rows)
     return _reduced(unit_rows(sums))
+
+
+def _one_spelling(words: set[str]) -> dict[str, str]:
+    """Maps labels that differ only in case, Unicode form or a closing full stop to the first of them."""
+    firsts: dict[str, str] = {}
+    return {
+        word: firsts.setdefault(unicodedata.normalize("NFKC", word).casefold().removesuffix("."), word)
+        for word in sorted(words)
+    }
 
 
 def _tf_idf(documents: list[Any], **settings: Any) -> np.ndarray:

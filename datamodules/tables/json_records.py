@@ -20,16 +20,18 @@ from datamodules.tables.text import MAX_LINE
 FORM = "JSON"
 MAX_FIELDS = 200
 """An object within a record that has more is read as a map."""
+_REMARK = re.compile(r"^(#|//|```).*", re.MULTILINE)
+"""A comment or a Markdown fence, as in a text that was pasted. No line of JSON starts so."""
 _SCAN = "read_json_objects($path, format=$format, maximum_object_size=$largest, hive_partitioning=false)"
 
 
 def is_json(start: str) -> bool:
-    return bool(re.match(r"\s*(\[\s*)?\{", start))
+    return bool(re.match(r"\s*(\[\s*)?\{", _REMARK.sub("", start[:10_000])))
 
 
 def json_part(file: TextIO, copy: Path) -> Part:
     """The records of a JSON text. A copy of it in UTF-8 is written to `copy`."""
-    start = file.read(MAX_LINE)
+    start = _REMARK.sub("", file.read(MAX_LINE))
     is_array = start.lstrip().startswith("[")
     largest = MAX_LINE
     if not is_array and not _has_several_values(start):

@@ -146,8 +146,8 @@ def _parts_of(paths: list[Path], expected: Expected, scratch: Path) -> list[Part
         name = file.absolute().relative_to(folder)
         with _about(str(name) if with_several else ""):
             for inner_name, path in unpack(file, scratch):
-                label = name / inner_name if with_several else inner_name
-                members.append((str(label), path, partitions_of(file / inner_name, given)))
+                label = str(name / inner_name if with_several else inner_name)
+                members.append((label, path, partitions_of(file / inner_name, given)))
     if len(members) == 1:
         _, path, partitions = members[0]
         return [_with_constants(file_part(path, expected, scratch), partitions)]
