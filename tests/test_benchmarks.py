@@ -148,6 +148,14 @@ for name, job in JOBS.items():
     assert {"read", "blend", "sweep", "serve"} <= set(re.findall(r"worked: (\S+)", done.stdout))
 
 
+def test_large_logs_prints_a_row_for_each_job(tmp_path):
+    log = clicks(100).assign(session_id=lambda log: log["session_id"].factorize()[0])
+    log.astype({"timestamp": "datetime64[s]"}).to_parquet(tmp_path / "log.parquet")
+    output = printed_by("large_logs", tmp_path / "log.parquet", "--events", 2000)
+    jobs = ["DuckDB scans and sorts", "`read_log`", "`fit --model transitions`", "`recommend`"]
+    assert re.findall(r"\| 2,000 \| (.*?) \| .* GB \|", output) == jobs
+
+
 def test_item_cf_writes_as_many_lines_both_ways(kdd):
     folder, n_queries = kdd
     output = printed_by("item_cf", folder, "--rounds", 1, "--no-peer")

@@ -52,7 +52,8 @@ def batches(
 def sorted_order(keys: Sequence[np.ndarray]) -> np.ndarray:
     """The indices that sort by the first of these arrays, then by the next, and at last by index."""
     size = len(keys[0])
-    index = disk.joined(np.arange(piece.start, piece.stop) for piece in disk.pieces(size))
+    narrowest = np.min_scalar_type(size)  # short rows sort quicker
+    index = disk.joined(np.arange(piece.start, piece.stop, dtype=narrowest) for piece in disk.pieces(size))
     rows = pa.table({f"key{number}": values for number, values in enumerate([*keys, index])})
     query = f"SELECT {rows.column_names[-1]} FROM unsorted ORDER BY {', '.join(rows.column_names)}"
     pieces = batches(query, {}, disk.PIECE, _cannot_sort, unsorted=rows)
