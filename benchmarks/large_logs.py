@@ -29,13 +29,14 @@ for batch in rows.to_arrow_reader(2**20): pass
 
 
 def write_tiled(log: pd.DataFrame, n_events: int, path: Path) -> None:
-    span = log["timestamp"].max() - log["timestamp"].min() + pd.Timedelta(seconds=1)
+    span = (log["timestamp"].max() - log["timestamp"].min()).ceil("D")
     ids = log.filter(["session_id", "user_id"])
-    with pyarrow.parquet.ParquetWriter(path, pa.Schema.from_pandas(log), compression="zstd") as file:
+    schema = pa.Schema.from_pandas(log)
+    with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd") as file:
         for copy, start in enumerate(range(0, n_events, len(log))):
             own_ids = ids + copy * (ids.max() - ids.min() + 1)
             tile = log.assign(**own_ids, timestamp=log["timestamp"] + copy * span)
-            file.write_table(pa.Table.from_pandas(tile.head(n_events - start)))
+            file.write_table(pa.Table.from_pandas(tile.head(n_events - start), schema))
 
 
 def watched(command: Sequence[object]) -> Timing:

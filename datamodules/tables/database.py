@@ -39,6 +39,7 @@ def batches(
     import duckdb
 
     with _database(os.getpid(), min(thread_count(), MAX_THREADS)).cursor() as cursor:
+        cursor.execute("SET enable_progress_bar = false")  # which it would print in a notebook
         for name, table in tables.items():
             cursor.register(name, table)
         try:

@@ -8,11 +8,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from datamodules.clock import DAY, EDGE_SHARE, SECOND, STRAY_SHARE
 from datamodules.errors import UsageError, unknown
 from datamodules.options import DataOptions
-from datamodules.tables.part import as_array
+from datamodules.tables.part import as_array, as_column
 from datamodules.tables.values import bad_cell, holds_lists, not_a_number, present, try_numbers
 
 NO_TIME = np.iinfo(np.int64).min
@@ -81,6 +82,9 @@ def read_times(column: pd.Series, options: DataOptions) -> Times:
     if column.dtype.kind == "m":
         return Times(column.astype("timedelta64[ns]").to_numpy().view(np.int64), "counter", "s")
     has_pattern = "%" in (options.time_format or "")
+    iso_dates = None if has_pattern else _plain_iso(column)
+    if iso_dates is not None:
+        return Times(_nanoseconds(column, iso_dates), "date", format=options.time_format)
     numbers = None if has_pattern else try_numbers(column, options.decimal)
     if numbers is not None:
         read = partial(_from_numbers, unit=options.time_unit and unit_named(options.time_unit))
@@ -154,6 +158,18 @@ def read_gap(gap: str, times: Times) -> int:
     if unit is None:
         raise UsageError(f"--session-gap {gap} needs a unit, as in {gap}s, {gap}m, {gap}h or {gap}d.")
     return round(float(found[1]) * SCALES[unit])
+
+
+def _plain_iso(column: pd.Series) -> pd.Series | None:
+    """The dates, if they are all plain ISO text. Arrow parses that far quicker than the general way."""
+    if not isinstance(column.dtype, pd.StringDtype) or not column[:1].str.match(r"\d{4}-").any():
+        return None
+    written = as_array(column.str.removesuffix(" UTC"))
+    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
+        with suppress(pa.ArrowInvalid):
+            written[:100].cast(kind)  # a cast that fails is slow, so try a few values first
+            return pd.Series(as_column(written.cast(kind)))
+    return None
 
 
 def _with_placeholders(read: Callable[[pd.Series], Times], column: pd.Series, placeholders: np.ndarray) -> Times:

@@ -119,3 +119,10 @@ def test_what_cannot_be_read_is_named(written, message):
 )
 def test_numbers(written, decimal, expected):
     np.testing.assert_array_equal(numbers(pd.Series(written), decimal), expected)
+
+
+@pytest.mark.parametrize("ending", ["", " 09:30", "T09:30:15.25", " 09:30:15 UTC", "T09:30:15Z", "T09:30:15-03:30"])
+def test_plain_iso_dates_read_as_they_do_beside_an_odd_one(ending):
+    days = pd.Timestamp("1960-01-01") + pd.to_timedelta(np.random.default_rng(0).integers(0, 40_000, 200), "D")
+    written = [*(days.strftime("%Y-%m-%d") + ending), None, f"9999-12-30{ending}"]
+    assert read(written).values.tolist() == read([*written, "1 May 2024"]).values[:-1].tolist()
