@@ -33,6 +33,8 @@ class DataOptions(Options):
     """Column that says which sequence (trip, session, user) a row belongs to. A,B joins two columns."""
     item: str | None = None
     """Column of the item to predict."""
+    item_separator: str | None = None
+    """What parts several items in one cell: a character, space, or none."""
     time: str | None = None
     """Column that orders the events. DATE,COLUMN adds a time of day or a tie-breaker; none keeps the rows' order."""
     user: str | None = None

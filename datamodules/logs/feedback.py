@@ -2,20 +2,20 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 
 from datamodules.errors import UsageError
-from datamodules.tables.column_roles import normalised
+from datamodules.tables.column_roles import normalised, words_of
 from datamodules.tables.values import holds_lists, labels
 
-_ACTS = "click clicked like liked positive relevant purchase purchased bought buy converted conversion"
-LABELS = frozenset(
-    ["label", "labels", "target", "y", "feedback", "response", "outcome", "clk"]
-    + [start + act for act in _ACTS.split() for start in ("", "is", "has")]
-)
+_LIKES = """y target feedback response outcome clk click clicked like liked positive relevant purchase purchased bought
+buy converted conversion recommend recommended read votedup thumbsup"""
+_DISLIKES = "dislike disliked hate skip skipped negative returned refunded cancelled canceled"
+LIKES = frozenset(start + word for word in _LIKES.split() for start in ("", "is", "has"))
+DISLIKES = frozenset(start + word for word in _DISLIKES.split() for start in ("", "is", "has"))
 RATINGS = frozenset(["rating", "ratings", "overall", "stars", "starrating", "score", "reviewscore", "bookrating"])
 KINDS = ("event", "action", "behavior", "behaviour", "interaction", "activity")
 TYPES = frozenset(["type", "btag", *(kind + ending for kind in KINDS for ending in ("", "type", "name"))])
@@ -27,10 +27,12 @@ MOST_SHOWN = 8
 class Feedback:
     """Counts the values of the labels, ratings and event types that nothing uses."""
 
-    def __init__(self, head: pd.DataFrame, used: Iterable[str]) -> None:
-        unused = head.loc[:, ~head.columns.duplicated(keep=False)].drop(columns=list(used), errors="ignore")
-        names = [name for name in unused if normalised(name) in LABELS | RATINGS | TYPES]
-        self.counts: dict[str, Counter[str]] = {name: Counter() for name in names if not holds_lists(unused[name])}
+    def __init__(self, head: pd.DataFrame, used: Collection[str], filtered: Collection[str]) -> None:
+        """`filtered` has the columns of `--where`. If a label is among them, the user has said what counts."""
+        unused = [name for name in head.columns.drop_duplicates(keep=False) if name not in [*used, *filtered]]
+        names = [name for name in unused if _is_label(name) or normalised(name) in RATINGS | TYPES]
+        self.counts: dict[str, Counter[str]] = {name: Counter() for name in names if not holds_lists(head[name])}
+        self.is_settled = any(map(_is_label, filtered))
 
     def add(self, piece: pd.DataFrame) -> None:
         for name, counts in self.counts.items():
@@ -42,21 +44,26 @@ class Feedback:
         """A note on each column. A label of no and yes is an error: its noes would be learned as interest."""
         notes = []
         for name, counts in self.counts.items():
-            if normalised(name) not in TYPES:
+            if normalised(name) not in TYPES and not self.is_settled:
                 _check_no_label(name, counts)
             if len(counts) > 1:
                 notes.append(f"{name!r} is not used, so every row counts alike{_listing(counts)}. --where keeps some.")
         return notes
 
 
+def _is_label(name: str) -> bool:
+    return normalised(name) in LIKES | DISLIKES or not {"label", "labels"}.isdisjoint(words_of(name))
+
+
 def _check_no_label(name: str, counts: Counter[str]) -> None:
     noes, yeses = ([value for value in counts if value.lower() in words] for words in NO_AND_YES)
     if noes and yeses and len(noes) + len(yeses) == len(counts):
-        n_noes = sum(counts[value] for value in noes)
+        wanted, unwanted = (noes, yeses) if normalised(name) in DISLIKES else (yeses, noes)
+        n_unwanted = sum(counts[value] for value in unwanted)
+        only_wanted = shlex.quote(f"{name}={wanted[0].removesuffix('.0')}")
         raise UsageError(
-            f"{name!r} looks like a label, and its {n_noes:,} rows of {noes[0]} would count as interest too. "
-            f"Pass --where {shlex.quote(name + '=' + yeses[0].removesuffix('.0'))}, "
-            f"or --where {shlex.quote(name + '~*')} to keep them."
+            f"{name!r} looks like a label, and its {n_unwanted:,} rows of {unwanted[0]} would count as interest too. "
+            f"Pass --where {only_wanted}, or --where {shlex.quote(name + '~*')} to keep them."
         )
 
 

@@ -8,17 +8,18 @@ import pandas as pd
 from datamodules.errors import UsageError
 from datamodules.events import Queries
 from datamodules.logs.build import cut_into_trips, to_events, vocabulary_of, without_gaps, without_strays
+from datamodules.logs.column_checks import check_guesses, roles_by_name, with_sessions_apart
 from datamodules.logs.duplicates import duplicates
 from datamodules.logs.event_rows import EventRows
 from datamodules.logs.feedback import Feedback
 from datamodules.logs.ids import PLACEHOLDERS, taken_texts
+from datamodules.logs.item_lists import item_separator
 from datamodules.logs.log import Log
 from datamodules.logs.request import LogRequest
-from datamodules.logs.roles import confirmed, roles_by_name
 from datamodules.logs.rows import LogRows
 from datamodules.logs.scan import Scan, SideColumn
 from datamodules.options import TIME, DataOptions
-from datamodules.tables.column_roles import Roles, need
+from datamodules.tables.column_roles import need
 from datamodules.tables.part import as_column
 from datamodules.tables.sequence_lines import LINES
 from datamodules.tables.table import Table
@@ -52,7 +53,7 @@ def log_from_table(table: Table, request: LogRequest, no_items: frozenset[str] =
         sequence_ids=ids,
         queries=Queries(coded),
         query_ids=ids,
-        options=options if table.form == LINES else _options_to_remember(options, roles, rows),
+        options=options if table.form == LINES else _options_to_remember(options, events, rows),
         name=request.name,
         notes=[*table.notes, *notes],
         form=table.form,
@@ -62,15 +63,18 @@ def log_from_table(table: Table, request: LogRequest, no_items: frozenset[str] =
 
 
 def _event_rows(table: Table, request: LogRequest, options: DataOptions, notes: list[str]) -> EventRows:
-    """Chooses the columns. A run's queries are read as its own log was, so their contents are not questioned."""
+    """Chooses the columns. A run's queries are read as its own log was, so no guess is questioned."""
     roles, passed_over = roles_by_name(table.head, options)
     notes += passed_over
     if roles.times and not options.time_format:
         options = options.model_copy(update={"time_format": day_order(_column(table, roles.times[0]))})
-    events = EventRows(table, roles, options, request.vocabulary)
+    events = EventRows(table, roles, options, item_separator(table.head, roles, options, request.vocabulary))
     if not request.is_queries:
-        events.roles, remarks = confirmed(events.head, roles, options)
-        notes += remarks
+        notes += check_guesses(events)
+    events.roles, sharing = with_sessions_apart(
+        events.head, roles, may_ask=not (options.sequence or request.is_queries)
+    )
+    notes += sharing
     table.require([*events.roles.names, *events.filtered_columns])
     if TIME in request.columns and not roles.times:
         raise UsageError("The model needs the time of each event. Name its column with --time.")
@@ -82,7 +86,7 @@ def _scan(events: EventRows, request: LogRequest, no_items: frozenset[str], note
     used = [*events.roles.names, *(side.name for side in sides.values())]
     reads_coming_events = any(column.known for column in request.columns.values())
     scan = Scan(events.roles, events.options, sides, no_items, reads_coming_events)
-    feedback = Feedback(events.head, events.head.columns if request.is_queries else [*used, *events.filtered_columns])
+    feedback = Feedback(events.head, events.head.columns if request.is_queries else used, events.filtered_columns)
     for piece in events.pieces([*used, *feedback.counts], each_must_match="where" not in request.remembered):
         scan.add(piece)
         feedback.add(piece)
@@ -105,11 +109,13 @@ def _column(table: Table, name: str) -> Iterator[pd.Series]:
     return (piece[name] for piece in chain([table.head], table.pieces([name])))
 
 
-def _options_to_remember(options: DataOptions, roles: Roles, rows: LogRows) -> DataOptions:
+def _options_to_remember(options: DataOptions, events: EventRows, rows: LogRows) -> DataOptions:
     """The flags, plus what was guessed from the file. A Unix time's unit is left open, as its size tells it."""
+    roles = events.roles
     decided = {
         "sequence": None if options.session_gap and roles.user else ",".join(roles.sequence),
         "item": roles.item,
+        "item_separator": options.item_separator or events.separator,
         "user": roles.user,
         "time": ",".join(roles.times) or options.time,
         "time_format": rows.times.format or options.time_format,

@@ -68,7 +68,7 @@ class LogRequest:
         header_words = USUAL if by_number else [*USUAL, *names]
         with about(self.label):
             opening = open_table(self.source, header_words, lines=self.is_queries or not by_number, by_number=by_number)
-            table = Table([with_fields(part) for part in self.resources.enter_context(opening).parts])
+            table = Table([with_fields(part, names) for part in self.resources.enter_context(opening).parts])
             if table.numbered and not by_number:
                 advice = "Name the columns with --sequence, --item and --time, by number if there is no header."
                 raise table.no_header(advice)

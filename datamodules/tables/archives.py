@@ -93,7 +93,7 @@ def _streams_in(file: IO[bytes]) -> Iterator[tuple[PurePath, Any]] | None:
         if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
             return None
         names = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
-        return ((PurePosixPath(name), archive.open(name)) for name in names if _holds_data(name))
+        return ((PurePosixPath(name), archive.open(name)) for name in names if _holds_data(name) or len(names) == 1)
     if start[257:262] == b"ustar" and b"\0" in start:
         tar = tarfile.TarFile(fileobj=file)
         entries = (entry for entry in tar if entry.isfile() and _holds_data(entry.name))

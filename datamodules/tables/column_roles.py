@@ -36,7 +36,8 @@ USUAL = frozenset([*SESSIONS, *USERS, *ITEMS, *MOMENTS, *DAYS, *COUNTERS, "time"
 _TYPE = re.compile(r":(token|float)(_seq)?$")
 """How RecBole's headers end."""
 _TIME_LIKE = re.compile(
-    r"(?i:time|date|epoch|^(year|month|week|day|hour|minute|second|position|seq)s?$|[_ ](at|ts)$)|[a-z]At$"
+    r"(?i:time|date|epoch|^(year|month|week|day|hour|minute|second|position|seq)s?$"
+    r"|[_ ](at|ts|order)$|^order_?number$)|[a-z]At$"
 )
 
 
@@ -183,7 +184,9 @@ def _usual_item(columns: Sequence[str], sequence: str | None) -> str | None:
 def names_id(name: str) -> bool:
     """Whether a column of this name holds ids."""
     words = words_of(name)
-    return words[-1:] == ["id"] or normalised(name) in (*SESSIONS, *USERS, *GOODS)
+    return (
+        words[-1:] == ["id"] or normalised(name).endswith("userid") or normalised(name) in (*SESSIONS, *USERS, *GOODS)
+    )
 
 
 def _all_of(columns: Sequence[str], names: Sequence[str]) -> list[str]:
@@ -204,5 +207,5 @@ def _usual_times(columns: Sequence[str]) -> list[str]:
         return [column for column in (day, finer) if column]
     doubtful = [column for column in columns if _TIME_LIKE.search(column)]
     if doubtful:
-        raise which_time(doubtful)
+        raise which_time(sorted(doubtful, key=lambda name: not re.search("(?i)stamp|date", name)))
     return []

@@ -13,10 +13,11 @@ from datamodules.errors import UsageError
 from datamodules.options import DataOptions
 from datamodules.tables.column_roles import listed, names_id, need
 from datamodules.tables.times import NO_TIME, holds_dates, read_times
-from datamodules.tables.values import composed, labels, not_a_number, texts, try_numbers
+from datamodules.tables.values import bad_cell, composed, labels, not_a_number, texts, try_numbers
 
 _FORM = re.compile(r"(?s)\s*(.+?)\s*(!=|!~|<=|>=|==|[=<>~])\s*(.*?)\s*")
 _COMPARISONS = {"=": operator.eq, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+MAX_DIGITS = 40
 _TRUTHS = {"true": "1", "false": "0"}
 
 
@@ -66,7 +67,7 @@ class Condition(NamedTuple):
         if self.operator == "~":
             return np.array([fnmatch.fnmatchcase(text, self.value) for text in written], bool)
         if is_id or not len(written):
-            return self._compare(written, self.value)
+            return self._on_ids(written)
         number = self._number(options)
         if number is None and holds_dates(written):
             return self._on_times(written, options)
@@ -81,6 +82,16 @@ class Condition(NamedTuple):
         if numbers is not None:
             raise UsageError(f"{self.column!r} holds numbers, and {self.value!r} in {self} is none.")
         return self._compare(written, self.value)
+
+    def _on_ids(self, ids: pd.Series) -> np.ndarray:
+        """Ids compare as text. An order in which 20 comes after 100 is refused, as nobody means it."""
+        holds = self._compare(ids, self.value)
+        if self.operator != "=" and self.value.isdecimal():
+            differs = holds != self._compare(ids.str.zfill(MAX_DIGITS), self.value.zfill(MAX_DIGITS))
+            surprising = differs & ids.str.isdecimal()
+            if surprising.any():
+                raise bad_cell(ids, surprising, f"is an id, so {self} would order it as text. Use = or ~.")
+        return holds
 
     def _number(self, options: DataOptions) -> float | None:
         """The value as a number, if it is one."""
@@ -146,7 +157,8 @@ class Filter:
             raise UsageError(f"No row meets all of {', '.join(map(str, self.conditions))}.")
         idle = [str(condition) for condition, n in self._n_matched.items() if n == self._n_rows]
         remark = f" Every row has {' and '.join(idle)}." if idle and each_must_match else ""
-        return [f"--where keeps {self._n_kept:,} of {self._n_rows:,} rows.{remark}"]
+        flags = " ".join(f"--where {condition}" for condition in self.conditions)
+        return [f"Kept {self._n_kept:,} of {self._n_rows:,} rows by {flags}.{remark}"]
 
 
 def _as_numbers(written: pd.Series, decimal: str | None) -> pd.Series | None:

@@ -15,8 +15,12 @@ from datamodules.tables.dialect import Dialect, cells_of
 from datamodules.tables.formulas import unescaped
 from datamodules.tables.headers import column_names, read_body
 from datamodules.tables.part import Part, as_piece
+from datamodules.tables.quotes import with_regular_quotes
 from datamodules.tables.text import MAX_LINE
 
+NO_SEPARATOR = "\x1f"
+UNQUOTED = ("::", NO_SEPARATOR)
+"""Between these separators, a quotation mark is only text."""
 _SCAN = f"""read_csv(
     $path, delim=$separator, quote=$quote, escape=$quote, columns=$columns, parallel=$parallel,
     header=false, auto_detect=false, hive_partitioning=false, null_padding=true,
@@ -30,6 +34,7 @@ class PlainText(NamedTuple):
 
     path: Path
     separator: str
+    width: int
     first_line: int
     """The line of the user's file on which it starts."""
     n_lines: int
@@ -37,27 +42,26 @@ class PlainText(NamedTuple):
     has_apostrophes: bool
 
     @classmethod
-    def write(cls, blocks: Iterable[str], path: Path, separator: str, first_line: int, quotes: bool) -> "PlainText":
-        """`quotes` says whether a field may stand in quotes."""
+    def write(cls, blocks: Iterable[str], path: Path, separator: str, first_line: int, width: int) -> "PlainText":
         n_lines = 0
         has_quotes = has_apostrophes = False
         with path.open("w", encoding="utf-8", newline="") as file:
             for block in _ended(blocks):
                 if separator == " ":
                     block = _single_spaced(block)
-                if quotes and '"' in block:
+                if separator not in UNQUOTED and '"' in block:
                     has_quotes = True
-                    block = _with_regular_quotes(block, separator)
+                    block = with_regular_quotes(block, separator, width)
                 if block.startswith("\n") or "\n\n" in block or "```" in block:
                     block = _EMPTY_LINE.sub(" \n", block)  # DuckDB would skip them, and we could not count the lines
                 has_apostrophes |= "'" in block
                 n_lines += block.count("\n")
                 file.write(block)
-        return cls(path, separator, first_line, n_lines, has_quotes, has_apostrophes)
+        return cls(path, separator, width, first_line, n_lines, has_quotes, has_apostrophes)
 
-    def rows(self, width: int, positions: list[int], size: int) -> Iterator[pd.DataFrame]:
+    def rows(self, positions: list[int], size: int) -> Iterator[pd.DataFrame]:
         """The cells at these positions, indexed by the line on which their row starts. Empty rows are left out."""
-        cells = [f"c{position}" for position in range(width)]
+        cells = [f"c{position}" for position in range(self.width)]
         is_filled = f"(coalesce(nullif(c0, ' '), {', '.join([*cells[1:], 'NULL'])}) IS NOT NULL)"
         whole_row = f"concat({', '.join(cells)})"
         n_lines = f"1 + strlen({whole_row}) - strlen(replace({whole_row}, chr(10), ''))" if self.has_quotes else "1"
@@ -86,7 +90,7 @@ class PlainText(NamedTuple):
         found = re.search(r"on Line: (\d+)", message)
         line = f"Line {self.first_line + int(found[1]) - 1}" if found else "A line"
         if "Expected Number of Columns" in message:
-            return too_many_fields(line)
+            return UsageError(f"{line} has more fields than the header. Put quotes around fields with a separator.")
         if "unterminated quote" in message:
             return UsageError(f'{line} opens a quotation mark that is never closed. Within quotes, write " as "".')
         if "line size" in message.lower():
@@ -102,14 +106,10 @@ def delimited_part(blocks: Iterator[str], head: list[str], dialect: Dialect, cop
     rows = [cells_of(line.strip(" "), separator) for line in head[n_above:]]
     names = column_names(header, rows)
     width = len(header) if header else max(map(len, rows))
-    text = PlainText.write(_below(blocks, n_above), copy, separator, n_above + 1, quotes=separator != "::")
+    text = PlainText.write(_below(blocks, n_above), copy, separator, n_above + 1, width)
     notes: list[str] = []
-    read = partial(read_body, partial(text.rows, width), names, notes)
+    read = partial(read_body, text.rows, names, notes)
     return Part(f"text separated by {separator!r}", list(names.values()), read, numbered=not header, notes=notes)
-
-
-def too_many_fields(place: str) -> UsageError:
-    return UsageError(f"{place} has more fields than the header. Put quotes around fields that hold the separator.")
 
 
 def _below(blocks: Iterator[str], n_lines: int) -> Iterator[str]:
@@ -128,13 +128,3 @@ def _ended(blocks: Iterable[str]) -> Iterator[str]:
 def _single_spaced(block: str) -> str:
     """Columns that are aligned with spaces get one between them."""
     return re.sub(r'("[^"\n]*")|^ +| +$|( ) +', r"\1\2", block, flags=re.MULTILINE)
-
-
-def _with_regular_quotes(block: str, separator: str) -> str:
-    """Takes the padding from before a field in quotes, and puts quotes around a field such as `"Jaws" Returns`."""
-    between = re.escape(separator)
-    if f"{separator}  " in block:
-        block = re.sub(rf'{between}  +"(?!")', f'{separator}"', block)
-    padding = "" if separator == " " else " *"
-    partly_quoted = rf'"(?<![^{between}\n]")[^"{between}\n]+"{padding}[^"{between}\n ][^{between}\n]*'
-    return re.sub(partly_quoted, lambda field: '"' + field[0].replace('"', '""') + '"', block)

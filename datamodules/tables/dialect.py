@@ -7,7 +7,7 @@ from typing import NamedTuple
 from datamodules.tables.column_roles import normalised
 from datamodules.tables.headers import HEAD_ROWS, Expected
 
-SEPARATORS = ("::", "\t", ";", ",", "|")
+SEPARATORS = ("::", "\t", ";", ",", "|", "\x01")
 """Where two fit equally, the earlier is taken."""
 
 
@@ -65,7 +65,8 @@ def _by_rows(lines: list[str], separators: list[str]) -> str | None:
     for separator in separators:
         widths = [len(cells_of(line, separator)) for line in lines]
         parted = Counter(width for width in widths if width > 1)
-        if 2 * parted.total() > len(lines):
+        is_within_ids = separator == "::" and len(parted) > 1  # as in lines of `shop::7 shop::12`
+        if 2 * parted.total() > len(lines) and not is_within_ids:
             ((usual_width, n_lines),) = parted.most_common(1)
             scores[separator] = (separator == "\t", parted.total(), n_lines, usual_width)
     return max(scores, key=scores.__getitem__, default=None)

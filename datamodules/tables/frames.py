@@ -49,6 +49,8 @@ def _row_numbers(start: int, size: int) -> pd.Index:
 
 
 def _plain(column: pd.Series) -> pd.Series:
+    if isinstance(column.dtype, pd.SparseDtype):
+        column = column.sparse.to_dense()
     values = as_column(as_array(column)) if isinstance(column.dtype, pd.ArrowDtype) else column.array
     return pd.Series(values, dtype=object if column.dtype == object else None, copy=False)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from datamodules.tables.column_roles import normalised
-from datamodules.tables.part import Reader
+from datamodules.tables.part import NoRows, Reader
 from datamodules.tables.values import place_of, text_of, texts
 
 HEAD_ROWS = 50
@@ -43,8 +43,10 @@ class Expected(NamedTuple):
 def column_names(header: Sequence[Any] | None, rows: Sequence[Sequence[Any]]) -> dict[int, str]:
     """The name of each column, by its position, or else its number. One with neither a name nor a value is left out."""
     used = {position for row in rows for position, cell in enumerate(row) if cell != ""}
+    if header is None and not used:
+        raise NoRows
     if header is None:
-        return {position: str(position + 1) for position in sorted(used)}
+        return {position: str(position + 1) for position in range(min(used), max(used) + 1)}
     return {position: text_of(name) for position, name in enumerate(header) if position in used or text_of(name)}
 
 
@@ -53,7 +55,8 @@ def read_body(
 ) -> Iterator[pd.DataFrame]:
     """A `Reader` of the cells under a header, less any repeat of that header and a last row of totals."""
     positions = [list(names)[column] for column in columns]
-    first, *_, last = [position for position, name in names.items() if name] * 2
+    named = [position for position, name in names.items() if name]
+    first, last = named[0], named[-1]
     pieces = read_cells(sorted({0, first, last, *positions}), size)
     pieces = (_without_header(piece, {first: names[first], last: names[last]}) for piece in pieces)
     for piece in _without_totals(pieces, notes):

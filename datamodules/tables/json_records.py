@@ -69,7 +69,8 @@ def _parse(text: str) -> Any:
     try:
         return json.loads(text, parse_int=str, parse_float=str)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise _invalid(str(error)) from None
+        hint = ". Lines that Python printed need converting with json.dumps" if text.startswith("{'") else ""
+        raise _invalid(f"{error}{hint}") from None
 
 
 def _is_record(whole: dict[str, Any]) -> bool:

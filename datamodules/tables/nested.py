@@ -1,6 +1,6 @@
 """Several events in one row: nested records become columns, and lists become rows."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,8 +9,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamodules.tables.part import Part, as_array, as_column, is_list_type, plain_type
+from datamodules.tables.column_roles import ITEMS, normalised
+from datamodules.tables.part import Part, as_array, as_column, is_list_type
 from datamodules.tables.values import bad_cell, holds_lists, is_list, text_of, texts
+from datamodules.utils.arrays import offsets_of
+
+LITERAL = r"(?s)\[[^][]*\]|\[['\"].*['\"]\]|\([^()]*,[^()]*\)|\{[^{}:]*,[^{}:]*\}"
+"""A list, a tuple or a set, as a program prints it."""
+_WORD = r"""'([^']*)'|"([^"]*)"|([^\s,]+)"""
+_UNIT_SEPARATOR = "\x1f"
 
 
 class _Field(NamedTuple):
@@ -22,11 +29,11 @@ class _Field(NamedTuple):
     type: pa.DataType
 
 
-def with_fields(part: Part) -> Part:
-    """The part with a column for each field of its nested records.
+def with_fields(part: Part, flagged: Collection[str]) -> Part:
+    """The part with a column for each field of its nested records. `flagged` has the names that flags give.
 
-    The field `id` of a record `user` is named `user.id`. The field `aid` of a list of records is a column of lists,
-    named `aid` unless that name is taken.
+    The field `id` of a record `user` is named `user.id`. The field `aid` of a list of records is a column of lists.
+    It goes by `aid` alone if that name is free and the list may be the events, as no plain column is an item.
     """
     if part.types is None:
         return part
@@ -35,27 +42,41 @@ def with_fields(part: Part) -> Part:
     if all(len(field.path) == 1 for field in fields):
         return part
     last_names = [field.path[-1] for field in fields]
-    names = [
-        field.path[-1] if is_list_type(field.type) and last_names.count(field.path[-1]) == 1 else ".".join(field.path)
-        for field in fields
-    ]
+    has_plain_item = any(len(field.path) == 1 and normalised(field.path[0]) in ITEMS for field in fields)
+
+    def name_of(field: _Field) -> str:
+        full_name, last_name = ".".join(field.path), field.path[-1]
+        is_free = is_list_type(field.type) and last_names.count(last_name) == 1
+        is_meant = last_name in flagged or not (has_plain_item or full_name in flagged)
+        return last_name if is_free and is_meant else full_name
 
     def read(positions: list[int], size: int) -> Iterator[pd.DataFrame]:
         for piece in part.read(sorted({fields[position].position for position in positions}), size):
             columns = {position: _values(piece, fields[position]) for position in positions}
             yield pd.DataFrame(columns, piece.index, copy=False)
 
-    return replace(part, names=names, read=read, types=[field.type for field in fields])
+    return replace(part, names=list(map(name_of, fields)), read=read, types=[field.type for field in fields])
 
 
 def split_lists(column: pd.Series, separator: str) -> pd.Series:
-    """Text such as `a b c` or `['a', 'b']` as lists."""
+    """Text such as `a b c`, `[1, 2]` or `['a', 'b']` as lists."""
     written = texts(column)
-    bare = written.str.strip("[]{}").str.replace(r"""['"]""", "", regex=True)
-    written = bare.where(written.str.match(r"[\[{]"), written).str.strip()
+    is_literal = written.str.fullmatch(LITERAL)
+    holds_records = is_literal & written.str.match(r".\s*\{")
+    if holds_records.any():
+        raise bad_cell(column, holds_records, "is a list of records as text. Save the table as JSON Lines or Parquet.")
+    written = written.mask(is_literal, written.str.slice(1, -1).str.strip())
+    if (is_literal & written.str.match("['\"]")).any():  # a text in quotes may hold the separator
+        written = written.mask(is_literal, written.str.findall(_WORD).map(_joined_words))
+        written = written.mask(~is_literal, written.str.replace(separator, _UNIT_SEPARATOR, regex=False))
+        separator = _UNIT_SEPARATOR
     cells = as_array(written.mask(written == ""))
     lists = pc.utf8_split_whitespace(cells) if separator == " " else pc.split_pattern(cells, separator)
     return pd.Series(as_column(lists), column.index, name=column.name)
+
+
+def _joined_words(found: list[tuple[str, ...]]) -> str:
+    return _UNIT_SEPARATOR.join(map("".join, found))
 
 
 def exploded(piece: pd.DataFrame, item: str, lists: list[str]) -> tuple[pd.DataFrame, np.ndarray]:
@@ -91,23 +112,32 @@ def _fields(field: _Field) -> Iterator[_Field]:
         yield from _fields(_Field(field.position, (*field.path, inner.name), kind))
 
 
-def _values(piece: pd.DataFrame, field: _Field) -> pd.api.extensions.ExtensionArray:
+def _values(piece: pd.DataFrame, field: _Field) -> pd.Series:
     column = piece[field.position]
     if len(field.path) == 1:
-        return column.array
+        return column
+    if column.dtype == object:
+        return pd.Series([_picked(cell, field.path[1:]) for cell in column], piece.index, object)
     values = as_array(column)
     for name in field.path[1:]:
-        values = _inner(values.cast(plain_type(values.type)), name)
-    return as_column(values)
+        values = _inner(values, name)
+    return pd.Series(as_column(values), piece.index)
 
 
 def _inner(values: pa.Array, name: str) -> pa.Array:
-    """A field of records, or of lists of records. Python's dicts may lack it in a whole piece."""
+    """A field of records, or of lists of records."""
     if is_list_type(values.type):
-        offsets = np.append(0, np.cumsum(_lengths(values)))
-        return pa.LargeListArray.from_arrays(offsets, _inner(values.flatten(), name))
-    has_field = pa.types.is_struct(values.type) and name in values.type.names
-    return pc.struct_field(values, [name]) if has_field else pa.nulls(len(values))
+        return pa.LargeListArray.from_arrays(offsets_of(_lengths(values)), _inner(values.flatten(), name))
+    return pc.struct_field(values, [name])
+
+
+def _picked(cell: Any, path: tuple[str, ...]) -> Any:
+    """Likewise of Python's dicts and lists, which need not be alike."""
+    if not path:
+        return cell
+    if isinstance(cell, dict):
+        return _picked(cell.get(path[0]), path[1:])
+    return [_picked(inner, path) for inner in cell] if is_list(cell) else None
 
 
 def _as_lists(column: pd.Series) -> pa.Array:

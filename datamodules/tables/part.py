@@ -69,9 +69,11 @@ def as_column(values: pa.Array | pa.ChunkedArray) -> pd.api.extensions.Extension
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
-    """The type without views, which few functions take."""
+    """The type without views and half floats, which few functions take."""
     if kind in (pa.string(), pa.string_view()):
         return pa.large_string()
+    if kind == pa.float16():
+        return pa.float32()
     if kind == pa.binary_view():
         return pa.large_binary()
     if pa.types.is_dictionary(kind):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.errors import UsageError
-from datamodules.tables.delimited import PlainText
+from datamodules.tables.delimited import NO_SEPARATOR, PlainText
 from datamodules.tables.part import Part, as_array, as_piece
 from datamodules.tables.times import holds_dates, is_time_of_day
 
@@ -19,20 +19,19 @@ LINES = "a line per sequence"
 JUDGED_ITEMS = 2000
 MAX_COLUMNS = 10
 MIN_TO_JUDGE = 20
-NO_SEPARATOR = "\x1f"
 TABLE_ADVICE = "A table needs a header, or its columns by number, as in --sequence 1 --item 2 --time 3."
 
 
 def lines_part(blocks: Iterator[str], head: list[str], copy: Path) -> Part:
     """A table of sequence_id and item_id with a row for each item. A plain copy of the text is written to `copy`."""
-    text = PlainText.write(blocks, copy, NO_SEPARATOR, first_line=1, quotes=False)
+    text = PlainText.write(blocks, copy, NO_SEPARATOR, first_line=1, width=1)
     text = text._replace(has_apostrophes=False)  # only CSV files escape formulas
     words_each = max(sum(len(line.split()) for line in head) // len(head), 1)
     notes: list[str] = []
 
     def read(positions: list[int], size: int) -> Iterator[pd.DataFrame]:
         found = []
-        for lines in text.rows(1, [0], max(size // words_each, 1)):
+        for lines in text.rows([0], max(size // words_each, 1)):
             events, itemless = _events_of(lines[0].str.strip(), notes)
             found.append((len(events), itemless))
             yield events[positions]

@@ -61,8 +61,10 @@ def files_in(path: Path) -> list[Path]:
         return sorted(_walk(path), key=natural_order)
     if path.exists() or not glob.has_magic(str(path)):
         return [path]
-    matches = map(Path, glob.glob(str(path.expanduser()), recursive=True))  # noqa: PTH207
-    return [file for match in sorted(matches, key=natural_order) if is_data(match.name) for file in files_in(match)]
+    pattern = path.expanduser()
+    matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)), key=natural_order)  # noqa: PTH207
+    wanted = [match for match in matches if all(is_data(part) or part in pattern.parts for part in match.parts)]
+    return [file for match in wanted for file in files_in(match)]
 
 
 def is_data(name: str) -> bool:
@@ -82,6 +84,8 @@ def partitions_of(file: PurePath, given: PurePath) -> dict[str, str]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
+    if (folder / "_delta_log").is_dir():
+        raise UsageError(f"{folder} is a Delta table, whose files hold deleted rows too. Export it, or pass a frame.")
     for path in folder.iterdir():
         if is_data(path.name):
             yield from _walk(path) if path.is_dir() else [path]

@@ -53,7 +53,10 @@ class Table:
     def notes(self) -> list[str]:
         """On the lines that were passed over. They are complete once the table has been read to its end."""
         notes = (f"{part.name}: {note}" if part.name else note for part in self.parts for note in part.notes)
-        return list(dict.fromkeys(notes))
+        first, *others = self.parts
+        unlike = [part for part in others if set(map(normalised, part.names)) != set(map(normalised, first.names))]
+        remarks = [f"{part.name} has other columns than {first.name}. Both are read." for part in unlike[:1]]
+        return [*remarks, *dict.fromkeys(notes)]
 
     @cached_property
     def head(self) -> pd.DataFrame:
@@ -92,7 +95,7 @@ class Table:
                 if _positions(part, [name]) == [None]:
                     raise UsageError(
                         f"{part.name} has no column {name!r}, as other files do, but {listed(part.names, 8)}. "
-                        "Name only the files of the log, as with a glob such as 'events-*.csv'."
+                        "Name only the files of the log, as in 'events-*.csv', after unpacking any archive."
                     )
 
     def type_of(self, name: str) -> pa.DataType | None:

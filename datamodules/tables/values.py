@@ -91,7 +91,7 @@ def holds_lists(column: pd.Series) -> bool:
 
 def texts(column: pd.Series) -> pd.Series:
     """Each value as text; the empty text if it is missing."""
-    if column.dtype != object and pd.api.types.is_string_dtype(column.dtype):
+    if isinstance(column.dtype, pd.StringDtype):
         return column.astype(str).str.strip().fillna("")
     if pd.api.types.is_integer_dtype(column.dtype):
         return pd.Series(pc.cast(pa.array(column), pa.large_string()), column.index, str, column.name).fillna("")

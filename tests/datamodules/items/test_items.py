@@ -145,3 +145,14 @@ def test_a_list_from_a_pipe():
         os.write(writer, b"007\nB12\n")
         os.close(writer)
         assert read_item_list(f"/dev/fd/{reader}") == ["007", "B12"]
+
+
+def test_the_spelling_of_a_label_does_not_matter():
+    log = pd.DataFrame({"user": 1, "item": list("abcd")})
+
+    def attributes(*brands):
+        return read_log(log, items=pd.DataFrame({"item_id": list("abcd"), "brand": brands})).events.content[
+            "attributes"
+        ]
+
+    np.testing.assert_array_equal(attributes("Cr\u00e8me", "CRE\u0300ME", "Zed", "zed."), attributes(*"ccZZ".upper()))

@@ -74,3 +74,33 @@ def test_lists_of_different_lengths_are_refused():
     uneven = LISTS.assign(timestamp=[*LISTS["timestamp"][:-1], [1700000000]])
     with pytest.raises(UsageError, match=f"'timestamp' on row {len(LISTS)} does not have one value for each item"):
         read_log(uneven)
+
+
+def test_names_that_may_be_lists_are_asked_about_and_the_answer_is_remembered():
+    frame = pd.DataFrame({"user": [1, 2, 3], "product": ["paris rome oslo", "rome bern", "oslo paris"]})
+    with pytest.raises(UsageError, match="--item-separator none, or --item-separator space"):
+        read_log(frame)
+    assert len(read_log(frame, DataOptions(item_separator="none")).vocabulary) == 3
+    log = read_log(frame, DataOptions(item_separator="space"))
+    later = read_log(frame[:1].assign(product="rome new"), log.options, vocabulary=log.vocabulary)
+    assert later.events.items.tolist() == log.vocabulary.encode(["rome", "new"]).tolist()
+
+
+def test_items_in_quotes_may_hold_the_separator():
+    items = ["Bob's Film, The", 'A "B"', "c"]
+    log = read_log(pd.DataFrame({"user": [1], "item": [str(items)]}))
+    assert log.vocabulary.ids[log.events.items].tolist() == items
+
+
+def test_padding_is_no_item():
+    padded = LISTS[["session_id"]].assign(item_id=[[*items, *["0"] * (40 - len(items))] for items in LISTS["item_id"]])
+    with pytest.raises(UsageError, match="--where 'item_id!=0'"):
+        read_log(padded)
+    assert fingerprint(padded, where=["item_id!=0"]) == fingerprint(FRAME, time="none")
+
+
+def test_a_plain_item_column_beats_a_list_of_records():
+    shown = FRAME.rename(columns={"item_id": "sku"}).assign(shown=[[{"item_id": "x", "ts": 1}]] * len(FRAME))
+    assert fingerprint(shown) == fingerprint(FRAME)
+    assert list(read_log(shown, DataOptions(item="shown.item_id")).vocabulary.ids) == ["x"]
+    assert fingerprint(NESTED, item="events.item_id") == fingerprint(FRAME)

@@ -85,6 +85,7 @@ def test_conditions(source, where, items):
         (["kind=view", "stars>4"], "No row meets all of"),
         (["stars"], "is not a column, then one of"),
         (["colour=red"], "no column 'colour'"),
+        (["shop_id<9"], "would order it as text"),
         (["stars>high"], "holds numbers"),
         (["size>4"], "'XL' in 'size' on .* is not a number"),
         (["time>soon"], "must compare dates with a date"),

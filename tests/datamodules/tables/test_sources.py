@@ -31,6 +31,8 @@ def days(tmp_path):
 
 def test_a_folder_a_glob_and_a_list_are_the_whole_log(days):
     folder = days[0].parent
+    (folder / "_temporary").mkdir()
+    FRAME.assign(item_id="unfinished").to_csv(folder / "_temporary" / "day-1.csv")
     for source in (folder, str(folder / "day-*.csv"), str(folder.parent / "**" / "*.csv"), days, [folder, days[0]]):
         log = read_log(source)
         assert (log.events.fingerprint, log.notes) == (WHOLE, [])

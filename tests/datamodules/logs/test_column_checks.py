@@ -115,3 +115,16 @@ def test_sessions_that_many_users_share_are_asked_about():
 def test_a_visitor_who_logs_in_keeps_one_session():
     frame = pd.DataFrame({"user": list("uuvvww"), "session": [1, 2, 1, 3, 4, 5], "item": "a"})
     assert sorted(read_log(frame).sequence_ids) == list("12345")
+
+
+def test_a_later_file_has_its_sessions_kept_apart_too():
+    log = read_log(FRAME.rename(columns={"user_id": "session_id"}))
+    later = read_log(FRAME.assign(session_id=1), log.options, vocabulary=log.vocabulary)
+    assert len(later.queries) == FRAME["user_id"].nunique()
+
+
+def test_a_dislike_is_kept_by_its_zeros_and_one_label_settles_the_others():
+    frame = FRAME.assign(skipped=ROWS % 2, liked=ROWS % 3 == 0)
+    with pytest.raises(UsageError, match="--where skipped=0,"):
+        read_log(frame)
+    assert "'liked' is not used" in notes(frame, where=["skipped=0"])

@@ -6,11 +6,13 @@ import numpy as np
 import pandas as pd
 
 from datamodules.errors import UsageError
+from datamodules.logs.event_rows import EventRows
 from datamodules.logs.ids import PLACEHOLDERS
 from datamodules.options import DataOptions
 from datamodules.tables.column_roles import (
     CITIES,
     GOODS,
+    ITEM_LISTS,
     PLACES,
     SESSIONS,
     USERS,
@@ -26,6 +28,10 @@ from datamodules.tables.column_roles import (
 from datamodules.tables.times import holds_dates
 from datamodules.tables.values import holds_lists, present, texts
 
+MAX_PEOPLE = 4
+"""A session with more is remarked on."""
+CODE_WORDS = {"number", "num", "no", "code", "version", "isbn", "ean", "upc", "phone", "count"}
+"""A column whose name ends so holds no dates, whatever its values look like."""
 FIRST_SESSION = r"\D*0*[01](?:\.0)?"
 """Such as 1, 0, s1 or session_001."""
 
@@ -48,22 +54,33 @@ def roles_by_name(head: pd.DataFrame, options: DataOptions) -> tuple[Roles, list
     return roles, [f"Passed over {name!r}, which is mostly empty." for name in passed_over]
 
 
-def confirmed(head: pd.DataFrame, roles: Roles, options: DataOptions) -> tuple[Roles, list[str]]:
-    """The roles once `head`, which has a row for each event, agrees with them, and notes on what else it holds."""
+def check_guesses(events: EventRows) -> list[str]:
+    """Refuses roles that the first events speak against, and returns notes on what else the table holds."""
+    head, roles, options = events.head, events.roles, events.options
     notes = []
     if not options.item:
         _check_place_is_item(head, roles)
+        if len(head.columns) > 2 + len(roles.times):
+            order = " and ".join(map(repr, roles.times)) or "the rows"
+            sequence = " and ".join(map(repr, roles.sequence))
+            notes.append(f"Taking {sequence} as the sequence and {roles.item!r} as the item, in the order of {order}.")
         notes += _rival_items(head, roles)
-    roles, sharing = _with_sessions_apart(head, roles, options)
-    if not (options.sequence or options.user) and len(roles.sequence) == 1:
+    if events.has_lists and roles.item not in events.filtered_columns:
+        _check_no_padding(head, roles.item)
+    apart, _ = with_sessions_apart(head, roles, may_ask=not options.sequence)
+    if not (options.sequence or options.user) and apart == roles:
         notes += _rival_sequences(head, roles)
     if not options.time:
         notes += _unused_dates(head, roles)
-    if not options.item and len(head.columns) > 2 + len(roles.times):
-        order = " and ".join(map(repr, roles.times)) or "the rows"
-        sequence = " and ".join(map(repr, roles.sequence))
-        notes.insert(0, f"Taking {sequence} as the sequence and {roles.item!r} as the item, in the order of {order}.")
-    return roles, notes + sharing
+    return notes
+
+
+def _check_no_padding(head: pd.DataFrame, item: str) -> None:
+    """Refuses lists of one length that are filled up with zeros."""
+    are_even = head.index.value_counts().nunique() == 1
+    if are_even and (_ids(head, item) == "0").mean() > 0.1:
+        flags = f"--where '{item}!=0', or --where '{item}~*' to keep it"
+        raise UsageError(f"The lists in {item!r} seem to be padded with 0. Pass {flags}.")
 
 
 def _check_place_is_item(head: pd.DataFrame, roles: Roles) -> None:
@@ -81,6 +98,9 @@ def _check_place_is_item(head: pd.DataFrame, roles: Roles) -> None:
 
 def _rival_items(head: pd.DataFrame, roles: Roles) -> list[str]:
     """A note on each other column that names goods, and tells apart more or fewer of them."""
+    lists = [name for name in head.columns if normalised(name) in ITEM_LISTS and name != roles.item]
+    if lists:
+        raise UsageError(f"Does {lists[0]!r} or {roles.item!r} hold the events? Pass --item {lists[0]!r}, say.")
     rivals = [name for name in _unused(head, roles) if normalised(name) in (*GOODS, "variantid")]
     return _remarks(head, roles.item, rivals, "--item", coarser_too=True)
 
@@ -131,7 +151,7 @@ def _remarks(head: pd.DataFrame, chosen: str, rivals: list[str], flag: str, coar
     return notes
 
 
-def _with_sessions_apart(head: pd.DataFrame, roles: Roles, options: DataOptions) -> tuple[Roles, list[str]]:
+def with_sessions_apart(head: pd.DataFrame, roles: Roles, may_ask: bool) -> tuple[Roles, list[str]]:
     """Joins the user to the session's id if sessions are numbered for each user. Other sharing is asked about."""
     session = roles.sequence[0]
     people = [name for name in _unused(head, roles) if normalised(name) in USERS]
@@ -148,26 +168,35 @@ def _with_sessions_apart(head: pd.DataFrame, roles: Roles, options: DataOptions)
     if len(has_first) > 1 and has_first.mean() >= 0.8 and (n_people > 1).any() and 2 * len(pairs) > len(head):
         note = f"{session!r} starts again for each {user!r}, so the two are joined, as by --sequence {both!r}."
         return replace(roles, sequence=[user, session]), [note]
-    if not (n_people > 2).mean() > 0.5:  # two users in one session may be a visitor who logged in
-        return roles, []
-    sharing = f"Several values of {user!r} share one {session!r}."
-    if options.sequence:
-        return roles, [f"{sharing} Their events make one sequence, which --sequence {both!r} would keep apart."]
-    raise UsageError(f"{sharing} Pass --sequence {both!r} to keep them apart, or --sequence {session!r} to merge them.")
+    # Two users in one session may be a visitor who logged in, unless the sessions are small numbers.
+    most_people = 1 if sessions.categories.str.fullmatch(r"\d{1,3}").all() else 2
+    if (n_people > most_people).mean() > 0.5:
+        sharing = f"Several values of {user!r} share one {session!r}. Pass --sequence {both!r} to keep them apart"
+        if may_ask:
+            raise UsageError(f"{sharing}, or --sequence {session!r} to merge them.")
+        return roles, [f"{sharing}."]
+    if n_people.max() > MAX_PEOPLE:
+        crowded = sessions.categories[pairs["session"][n_people.idxmax()]]
+        crowd = f"{n_people.max():,} values of {user!r} share the {session!r} {crowded}"
+        return roles, [f"{crowd}. If it stands for none, pass --where '{session}!={crowded}'."]
+    return roles, []
 
 
 def _unused_dates(head: pd.DataFrame, roles: Roles) -> list[str]:
     """Asks about a column of dates that may be the events' time, and names any other."""
-    dates = [name for name in _unused(head, roles) if not names_id(name) and holds_dates(head[name])]
+    others = [name for name in _unused(head, roles) if CODE_WORDS.isdisjoint(words_of(name)[-1:])]
+    dates = [name for name in others if not names_id(name) and holds_dates(head[name])]
     if not dates:
         return []
     if not roles.times:
         raise which_time(dates)
     times = ",".join(roles.times)
-    if not holds_dates(head[roles.times[0]]):
-        raise UsageError(f"{dates[0]!r} holds dates. Pass --time '{dates[0]},{times}' to use both, or name one.")
+    sequences = [_ids(head, name) for name in roles.sequence]
+    moving = [name for name in dates if (_ids(head, name).groupby(sequences).nunique() > 1).any()]
+    if moving and not holds_dates(head[roles.times[0]]):
+        raise UsageError(f"{moving[0]!r} holds dates. Pass --time '{moving[0]},{times}' to use both, or name one.")
     n_times = len(head[roles.times].drop_duplicates())
-    finer = [name for name in dates if head[name].nunique() > 2 * n_times]
+    finer = [name for name in moving if head[name].nunique() > 2 * n_times]
     if finer:
         raise UsageError(f"{finer[0]!r} has finer dates than {times!r}. Say which orders the events with --time.")
     return [f"The dates in {listed(dates)} are not used. --time names the column that is."]

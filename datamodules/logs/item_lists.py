@@ -1,0 +1,59 @@
+"""Tells whether a column of text lists several items in a cell. `7 3 12` does, and `New York` does not."""
+
+import pandas as pd
+
+from datamodules.errors import UsageError
+from datamodules.options import DataOptions
+from datamodules.tables.column_roles import Roles, words_of
+from datamodules.tables.nested import LITERAL, split_lists
+from datamodules.tables.values import holds_lists, texts
+from datamodules.vocabulary import NO_ITEM, Vocabulary
+
+SEPARATORS = ("|", ";", ",", " ")
+NO_SEPARATOR = "none"
+LIST_WORDS = {"list", "seq", "sequence", "history", "ids", "items"}
+_LARGE_NUMBER = r"\d{1,3}([, ]\d{3})*"
+
+
+def item_separator(head: pd.DataFrame, roles: Roles, options: DataOptions, vocabulary: Vocabulary | None) -> str | None:
+    """What parts the items in a cell, or None. `vocabulary` is a run's, if the table holds its queries."""
+    column = head[roles.item]
+    if not pd.api.types.is_string_dtype(column.dtype) or holds_lists(column):
+        return None
+    if options.item_separator:
+        return {NO_SEPARATOR: None, "space": " "}.get(options.item_separator, options.item_separator)
+    cells = texts(column)
+    cells = cells[cells != ""]
+    is_named_so = roles.item.endswith(":token_seq") or not LIST_WORDS.isdisjoint(words_of(roles.item)[-1:])
+    are_literals = len(cells) > 0 and cells.str.fullmatch(LITERAL).all()
+    within_literals = "," if cells.str.contains(",").any() else " "
+    separator = within_literals if are_literals else _commonest_separator(cells)
+    if separator is None:
+        return None
+    words = split_lists(cells, separator)
+    if vocabulary is not None:
+        return separator if _known(words.list.flatten(), vocabulary) > _known(cells, vocabulary) else None
+
+    are_codes = texts(words.list.flatten()).str.contains(r"\d").all()
+    one_row_each = not head[roles.sequence].astype(str).duplicated().any()
+    if are_literals or sum([is_named_so, are_codes, one_row_each]) >= 2 or (is_named_so and separator != " "):
+        return separator
+    lengths = words.list.len()
+    may_be_baskets = are_codes and lengths.min() < lengths.max() > 3 and not cells.str.fullmatch(_LARGE_NUMBER).all()
+    if may_be_baskets or (one_row_each and len(cells) > 1 and lengths.max() > 2):
+        flag = "space" if separator == " " else repr(separator)
+        raise UsageError(
+            f"Is {cells.iloc[int(lengths.argmax())][:60]!r} in {roles.item!r} one item or several? "
+            f"Pass --item-separator {NO_SEPARATOR}, or --item-separator {flag}."
+        )
+    return None
+
+
+def _commonest_separator(cells: pd.Series) -> str | None:
+    """The first that many cells hold. Spaces come last, as they may only pad another."""
+    shares = {mark: cells.str.contains(mark, regex=False).mean() for mark in SEPARATORS}
+    return next((mark for mark, share in shares.items() if share > max(shares.values()) / 2), None)
+
+
+def _known(ids: pd.Series, vocabulary: Vocabulary) -> int:
+    return int((vocabulary.encode(texts(ids)) != NO_ITEM).sum())
