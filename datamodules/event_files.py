@@ -13,6 +13,7 @@ import numpy as np
 from datamodules.events import Events, Schema
 from datamodules.utils.arrays import offsets_of, prefixed
 from datamodules.utils.compressed import read_compressed, write_compressed
+from datamodules.utils.files import remove
 
 EVENTS = "events.parquet"
 SEQUENCES = "sequences.parquet"
@@ -21,7 +22,8 @@ EVENT_FILES = (EVENTS, SEQUENCES, ITEMS)
 
 
 def write_events(events: Events, folder: Path) -> None:
-    """Makes the folder, and writes the events into it."""
+    """Makes the folder anew, and writes the events into it."""
+    remove(folder)
     folder.mkdir()
     tick = int(np.gcd.reduce(events.times)) or 1  # few clocks have a use for nanoseconds
     time_steps = events.piecewise(partial(_time_steps, tick=tick))

@@ -1,6 +1,7 @@
 """A table to a log: choose the columns, read the rows, order them and code them."""
 
 import pandas as pd
+import pyarrow as pa
 
 from datamodules.events import Queries
 from datamodules.logs.build import arrange, cut_into_trips, to_events
@@ -8,7 +9,6 @@ from datamodules.logs.log import Log
 from datamodules.logs.request import LogRequest
 from datamodules.logs.rows import LogRows, check_place_is_item, read_rows, select, shared_sequences, without_strays
 from datamodules.options import DataOptions
-from datamodules.results.id_types import type_of
 from datamodules.tables.column_roles import CITIES, PLACES, Roles, normalised
 from datamodules.tables.headers import LINES
 from datamodules.tables.text import about
@@ -19,6 +19,8 @@ def log_from_table(table: pd.DataFrame, request: LogRequest) -> Log:
     """The log with its coming events still in it, for `finish` to take out."""
     form = table.attrs["form"]
     notes = list(table.attrs.get("notes", []))
+    for name in table.columns[table.dtypes == pd.ArrowDtype(pa.uuid())]:
+        table[name] = pd.Series(pa.array(table[name]).to_pylist(), table.index, object)
     with about(request.label):
         options, passed_over = request.options_for(list(table.columns))
         if form != LINES:
@@ -28,7 +30,7 @@ def log_from_table(table: pd.DataFrame, request: LogRequest) -> Log:
             notes += _check_guess(table, roles)
         notes += shared_sequences(table, roles)
         rows = read_rows(select(table, options.where), roles, options, request.columns, notes)
-        types = [type_of(table[name].dropna().head(1000)) for name in (roles.sequence, roles.item)]
+        types = [_type_of(table[name], form) for name in (roles.sequence, roles.item)]
         del table
         rows = without_strays(rows, are_queries=request.vocabulary is not None, notes=notes)
         gap = options.session_gap if roles.times or "session_gap" not in request.remembered else None
@@ -41,6 +43,15 @@ def log_from_table(table: pd.DataFrame, request: LogRequest) -> Log:
     options = options if form == LINES else _options_to_remember(options, roles, rows)
     typed = {"sequence_type": None if gap else types[0], "item_type": types[1]}
     return Log(events, vocabulary, ids, Queries(events), ids, options, request.name, notes, form, **typed)
+
+
+def _type_of(column: pd.Series, form: str) -> pa.DataType | None:
+    if "Parquet" not in form and "DataFrame" not in form:
+        return None
+    try:
+        return pa.array(column.dropna().head(1000)).type
+    except (pa.ArrowException, OverflowError):
+        return None
 
 
 def _check_guess(table: pd.DataFrame, roles: Roles) -> list[str]:

@@ -41,13 +41,16 @@ def write_parquet(out: str | Path, table: pa.Table | pd.DataFrame) -> None:
     write_parquet_pieces(out, iter([pa.table(table)]))
 
 
-def write_parquet_pieces(out: str | Path, pieces: Iterator[pa.Table]) -> None:
-    """Writes the pieces as they come. There must be at least one."""
+def write_parquet_pieces(out: str | Path, pieces: Iterator[pa.Table], categories: list[str] | None = None) -> None:
+    """Writes the pieces as they come. There must be at least one.
+
+    Only the columns in `categories` get a dictionary. To try one for every column doubles the time.
+    """
     with writing(out) as file:
         if file.isatty():
             raise UsageError("Parquet is not for a terminal. Name a file, or use a pipe.")
         first = next(pieces)
-        with pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
+        with pyarrow.parquet.ParquetWriter(file, first.schema, use_dictionary=categories or False) as writer:
             for piece in chain([first], pieces):
                 writer.write_table(piece)
 

@@ -66,7 +66,8 @@ class TopLists(NamedTuple):
             return
         check_output(out, self.input_files())
         if Path(out).suffix.lower() == ".parquet":
-            write_parquet_pieces(out, self._typed(submission))
+            categories = submission.columns[1:] if submission else ["rank", "item_id"]
+            write_parquet_pieces(out, self._typed(submission), categories)
         else:
             with writing(out) as file:
                 file.writelines(self._csv_for(file, submission))

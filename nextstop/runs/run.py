@@ -102,7 +102,8 @@ class Run:
     @property
     def keeps_log(self) -> bool:
         """A run of format 1 has only hashes of its events, and so has a blend of such runs."""
-        return self.record.format > 1 and not (self.path / FORMAT_1_HASHES).exists()
+        has_only_hashes = (self.path / FORMAT_1_HASHES).exists() and not (self.path / LOG_FOLDER).exists()
+        return self.record.format > 1 and not has_only_hashes
 
     @cached_property
     def _item_ids(self) -> pa.Array:
@@ -378,7 +379,7 @@ def _tell_of_short_lists(items: np.ndarray, k: int, tell: Callable[[str], None])
     n_short = n_queries if width < k else np.count_nonzero(items[:, -1] == NO_ITEM)
     if n_short:
         n_empty = np.count_nonzero(items[:, 0] == NO_ITEM)
-        of_them = f", and {n_empty:,} of them are empty" if n_empty else ""
+        of_them = f", and {n_empty:,} of them empty" if n_empty else ""
         tell(f"{n_short:,} of {n_queries:,} lists are shorter than {k:,}{of_them}: no other item may be offered.")
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from datamodules.utils import disk
-from datamodules.utils.arrays import offsets_of
+from datamodules.utils.arrays import offsets_of, select, spans
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
 
@@ -23,6 +23,26 @@ def test_arrays_in_pieces_are_the_plain_ones(shape):
     blank = disk.zeros(len(values), float, shape[1:])
     np.testing.assert_array_equal(blank, np.zeros(shape))
     assert is_mapped(whole) == is_mapped(blank) == (values.nbytes > disk.MOST_IN_MEMORY)
+
+
+@pytest.mark.parametrize("size", [1, 50, 5000])
+def test_arithmetic_in_pieces_is_the_plain_one(size):
+    values = np.random.default_rng(0).integers(0, 9, size)
+    before = values.copy()
+    ordered = np.sort(values)
+    assert disk.nth_lowest(values, size // 3) == ordered[size // 3]
+    assert disk.median(values) == np.median(values)
+    for found, expected in [
+        (disk.ordered(values), ordered),
+        (disk.places_in(ordered, values, "right"), np.searchsorted(ordered, values, "right")),
+        (disk.piecewise(np.add, values, ordered), values + ordered),
+        (disk.full(size, -1, np.int32, (2,)), np.full((size, 2), -1)),
+        (select(values, values > 3), values[values > 3]),
+        (offsets_of(values), [0, *np.cumsum(values)]),
+        (spans(ordered, values), [start + step for start, n in zip(ordered, values, strict=True) for step in range(n)]),
+        (values, before),
+    ]:
+        np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("lengths", [[], [0, 0], [1000, 0, 1, 0], [3] * 500])

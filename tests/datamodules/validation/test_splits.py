@@ -6,7 +6,7 @@ import pytest
 from datamodules.events import Events
 from datamodules.layout import splitter_of
 from datamodules.reading import read_log
-from datamodules.validation.splits import sample
+from datamodules.validation.splits import Splitter, sample
 from tests.support import clicks
 
 
@@ -84,6 +84,28 @@ def test_defaults():
 def test_the_repeat_policy_does_not_look_at_targets():
     events = Events.from_lists([[0, 1, 2, 0]] * 9, 3)
     assert [splitter_of(events).allows_repeats(name) for name in ("none", "last", "folds")] == [True, False, False]
+
+
+def targets_of(folds):
+    return np.concatenate([fold.held_out.targets for fold in folds])
+
+
+@pytest.mark.parametrize("name", ["time", "last", "folds"])
+def test_above_the_limit_only_the_queries_are_fewer(name, small_pieces):
+    events = numbered(0, longest=150)
+    whole = Splitter(events).folds(name)
+    sampled = Splitter(events, limit=7).folds(name)
+    assert len(targets_of(sampled)) == 7 and set(targets_of(sampled)) < set(targets_of(whole))
+    assert sampled[0].held_out.share == 7 / len(targets_of(whole)) and whole[0].held_out.share == 1
+    assert [fold.visible.fingerprint for fold in sampled] == [fold.visible.fingerprint for fold in whole]
+    assert len(Splitter(events, limit=3).inner_fold(name).held_out) == 3
+    assert len(Splitter(events, limit=3).ranker_fold(name).held_out) == 3
+
+
+def test_a_smaller_sample_is_the_same_with_and_without_the_limit(small_pieces):
+    events = read_log(clicks(500)).events
+    whole, limited = (Splitter(events, 3, limit).folds("last")[0].held_out for limit in (500, 200))
+    assert sample(whole, 50, 3).fingerprint == sample(limited, 50, 3).fingerprint
 
 
 def test_a_sample_is_seeded():

@@ -132,7 +132,7 @@ def zero_half(path):
 def test_damage_that_keeps_a_files_size_is_found_and_fitted_anew(tmp_path):
     run = nextstop.fit("transitions", FRAME, out=tmp_path / "run", quiet=True)
     expected = run.recommend(FRAME)
-    files = [*run.path.glob("*.*"), *(run.path / "stages" / run.record.model).iterdir()]
+    files = [*run.path.glob("*.*"), *run.path.glob("events/*"), *(run.path / "stages" / run.record.model).iterdir()]
     for number, file in enumerate(file for file in files if file.name != "config.yaml"):
         copy = shutil.copytree(run.path, tmp_path / str(number))
         zero_half(copy / file.relative_to(run.path))

@@ -6,8 +6,11 @@ import zipfile
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file
 
 import nextstop
+from datamodules.event_files import read_events
+from nextstop.runs.trained_events import sorted_hashes
 from tests.support import ROOT
 
 
@@ -33,6 +36,23 @@ def test_it_still_knows_its_training_events_and_gives_a_report(frozen, tmp_path)
         nextstop.load(frozen / "clicks").evaluate(frozen / "clicks.csv")
     nextstop.report([frozen / "clicks", frozen / "trips", frozen / "study"], tmp_path / "report.html")
     assert (tmp_path / "report.html").read_text("utf-8").count("<h2>Leaderboard") == 3
+
+
+@pytest.mark.parametrize("members", [("old", "new"), ("new", "old"), ("old", "old")])
+def test_it_blends_with_a_new_run_and_the_blend_knows_the_training_events(frozen, tmp_path, members):
+    log = frozen / "clicks.csv"
+    runs = {"old": frozen / "clicks", "new": nextstop.fit("item_cf", log, split="last", quiet=True)}
+    blend = nextstop.blend([runs[name] for name in members], tmp_path / "blend")
+    assert blend.record.format == 2 and blend.keeps_log == ("new" in members)
+    assert len(blend.held_out()[0]) == len(runs["new"].held_out()[0])
+    with pytest.raises(nextstop.UsageError, match=r"trained on (\d+) of these \1 "):
+        blend.evaluate(log)
+
+
+def test_the_log_of_a_new_run_gives_the_hashes_that_an_old_one_kept(frozen):
+    new = nextstop.fit("popularity", frozen / "clicks.csv", quiet=True)
+    kept = load_file(frozen / "clicks" / "trained.safetensors")["marks"]
+    np.testing.assert_array_equal(sorted_hashes(read_events(new.path / "events")), kept)
 
 
 def test_a_study_goes_on(frozen, tmp_path):
