@@ -23,6 +23,7 @@ from datamodules.utils.arrays import (
     section,
     select,
     spans,
+    spans_in_pieces,
 )
 from datamodules.utils.hashing import fingerprint
 
@@ -211,20 +212,13 @@ class Events:
 
     def gather(self, sequences: Selection, rows: Selection, lengths: np.ndarray) -> Self:
         """New events made of `rows`, cut into sequences of `lengths` that keep the keys and traits of `sequences`."""
-        return replace(
-            self,
-            items=select(self.items, rows),
-            times=select(self.times, rows),
-            offsets=offsets_of(lengths),
-            keys=select(self.keys, sequences),
-            columns=pick(self.columns, rows),
-            traits=pick(self.traits, sequences),
-        )
+        per_event = [select(values, rows) for values in self._per_event]
+        return self._made_of(sequences, offsets_of(lengths), per_event)
 
     def take(self, sequences: Selection, lengths: np.ndarray | None = None) -> Self:
         """The chosen sequences, whole or cut to their first `lengths` events."""
         lengths = select(self.lengths, sequences) if lengths is None else lengths
-        return self.gather(sequences, spans(select(self.first_rows, sequences), lengths), lengths)
+        return self._cut(sequences, select(self.first_rows, sequences), lengths)
 
     def where(self, keep: np.ndarray) -> Self:
         """The events that a mask keeps. Every sequence stays, if need be empty."""
@@ -253,7 +247,7 @@ class Events:
             return self
         lengths = disk.piecewise(lambda whole: np.minimum(whole, limit), self.lengths)
         starts = disk.piecewise(np.subtract, self.offsets[1:], lengths)
-        return self.gather(slice(None), spans(starts, lengths), lengths)
+        return self._cut(slice(None), starts, lengths)
 
     def without_columns(self, names: Collection[str]) -> Self:
         declared = {name: column for name, column in self.schema.columns.items() if name not in names}
@@ -297,6 +291,31 @@ class Events:
             available_from=arrays.get("available_from"),
         )
 
+    @property
+    def _per_event(self) -> list[np.ndarray]:
+        return [self.items, self.times, *self.columns.values()]
+
+    def _cut(self, sequences: Selection, starts: np.ndarray, lengths: np.ndarray) -> Self:
+        """Like `gather` for one span of rows a sequence. The rows are never listed whole."""
+        offsets = offsets_of(lengths)
+        copies = [disk.GrowingArray() for _ in self._per_event]
+        for rows in spans_in_pieces(starts, lengths, offsets):
+            for copy, values in zip(copies, self._per_event, strict=True):
+                copy.append(values[rows])
+        return self._made_of(sequences, offsets, [copy.finish() for copy in copies])
+
+    def _made_of(self, sequences: Selection, offsets: np.ndarray, per_event: list[np.ndarray]) -> Self:
+        items, times, *columns = per_event
+        return replace(
+            self,
+            items=items,
+            times=times,
+            offsets=offsets,
+            keys=select(self.keys, sequences),
+            columns=dict(zip(self.columns, columns, strict=True)),
+            traits=pick(self.traits, sequences),
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Queries:
@@ -313,6 +332,10 @@ class Queries:
 
     def take(self, rows: Selection) -> "Queries":
         return Queries(self.history.take(rows), pick(self.coming, rows), self.existing)
+
+    def view(self, rows: slice) -> "Queries":
+        """Like `take` for consecutive queries, without a copy."""
+        return Queries(self.history.view(rows), pick(self.coming, rows), self.existing)
 
     def bare(self) -> "Queries":
         """The same queries with items alone: no times, columns, traits or ids."""

@@ -1,5 +1,6 @@
 """Choosing the best k: the one place where items are filtered and ties are broken."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -32,10 +33,13 @@ class Ranking(NamedTuple):
         return Ranking(self.items[rows], self.scores[rows])
 
     @classmethod
-    def join(cls, rankings: list[Self]) -> Self:
-        items = disk.joined(part.items for part in rankings)
-        scores = disk.joined(part.scores for part in rankings)
-        return cls(items, scores)
+    def join(cls, rankings: Iterable[Self]) -> Self:
+        """The rankings one below another. Only one of them is held at a time."""
+        items, scores = disk.GrowingArray(), disk.GrowingArray()
+        for part in rankings:
+            items.append(part.items)
+            scores.append(part.scores)
+        return cls(items.finish(), scores.finish())
 
 
 @dataclass(frozen=True, eq=False)

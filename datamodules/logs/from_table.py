@@ -1,5 +1,7 @@
 """A table to a log: choose the columns, read the rows, order them and code them."""
 
+from dataclasses import replace
+
 import pandas as pd
 import pyarrow as pa
 
@@ -41,8 +43,8 @@ def log_from_table(table: pd.DataFrame, request: LogRequest) -> Log:
         events = to_events(rows, vocabulary, request.columns, trips=bool(gap) or roles.are_trips)
     ids = rows.sequences.texts
     options = options if form == LINES else _options_to_remember(options, roles, rows)
-    typed = {"sequence_type": None if gap else types[0], "item_type": types[1]}
-    return Log(events, vocabulary, ids, Queries(events), ids, options, request.name, notes, form, **typed)
+    log = Log(events, vocabulary, ids, Queries(events), ids, options, request.name, notes, form)
+    return replace(log, sequence_type=None if gap else types[0], item_type=types[1])
 
 
 def _type_of(column: pd.Series, form: str) -> pa.DataType | None:

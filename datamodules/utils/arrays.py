@@ -1,6 +1,6 @@
 """Flat arrays with offsets, and named arrays on disk."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -23,21 +23,26 @@ DTYPES = {
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """Where each of consecutive runs of these lengths starts, followed by their total: [2, 3] gives [0, 2, 5]."""
-    offsets = disk.zeros(len(lengths) + 1, np.int64)
+    offsets = disk.GrowingArray()
+    total = np.zeros(1, np.int64)
+    offsets.append(total)
     for piece in disk.pieces(len(lengths)):
-        offsets[1:][piece] = offsets[piece.start] + lengths[piece].cumsum(dtype=np.int64)
-    return offsets
+        ends = total + lengths[piece].cumsum(dtype=np.int64)
+        offsets.append(ends)
+        total = ends[-1:]
+    return offsets.finish()
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The indices start, start + 1, ... of every span, one span after another."""
-    offsets = offsets_of(lengths)
+    return disk.joined(spans_in_pieces(starts, lengths, offsets_of(lengths)))
 
-    def indices(piece: slice) -> np.ndarray:
+
+def spans_in_pieces(starts: np.ndarray, lengths: np.ndarray, offsets: np.ndarray) -> Iterator[np.ndarray]:
+    """The pieces of `spans`, given `offsets_of(lengths)`."""
+    for piece in disk.whole_sequences(offsets):
         shifts = starts[piece] - offsets[piece]
-        return np.arange(offsets[piece.start], offsets[piece.stop]) + shifts.repeat(lengths[piece])
-
-    return disk.joined(map(indices, disk.whole_sequences(offsets)))
+        yield np.arange(offsets[piece.start], offsets[piece.stop]) + shifts.repeat(lengths[piece])
 
 
 def stable_order(codes: np.ndarray) -> np.ndarray:

@@ -121,7 +121,7 @@ def _patterns(events: Events) -> dict[str, str]:
     repeats = f"{anywhere:.1%} of events repeat an item of their sequence, {immediate:.1%} the one just before"
     if not events.timed:
         return {"repeats": repeats}
-    n_neighbours = len(events) - np.count_nonzero(events.lengths)
+    n_neighbours = len(events) - int(np.count_nonzero(events.lengths))
     return {
         "ties": f"{n_tied / max(n_neighbours, 1):.1%} of neighbours share a time",
         "repeats": repeats,

@@ -164,7 +164,9 @@ class Run:
             queries = _without_times(queries)  # the model cannot read times of another kind
         _check_fields(queries, self.record.needs)
         queries = replace(queries, existing=self._existing)
-        return self.model.top_k(queries, min(int(k), len(self.vocabulary)), allowed)
+        depth = min(int(k), len(self.vocabulary))
+        pieces = map(queries.view, disk.pieces(len(queries), depth))
+        return Ranking.join(self.model.top_k(piece, depth, allowed) for piece in pieces)
 
     def mask(
         self, allowed: ItemList, excluded: ItemList, tell: Callable[[str], None] | None = None
@@ -198,7 +200,7 @@ class Run:
         counts = disk.taken(np.append(self.model.catalogue.counts, 0), held_out.targets)  # NO_ITEM picks the appended 0
 
         def items_of(rows: slice) -> np.ndarray:
-            return self.rank(held_out.queries.take(rows), depth).items
+            return self.rank(held_out.queries.view(rows), depth).items
 
         return {
             **summarise_in_pieces(items_of, depth, held_out.targets, chosen, counts, n_items),

@@ -1,5 +1,6 @@
 """The events of a log by item: the index that counting goes through."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -28,13 +29,13 @@ class Occurrences(NamedTuple):
     def of(cls, events: Events, order: np.ndarray | None = None) -> "Occurrences":
         """Each item's events stand in the log's order, or in the one given."""
         starts = offsets_of(events.counts)
-        rows = disk.zeros(len(events), np.int64)
-        owners = disk.zeros(len(events), np.int32)
+        dtype = np.int32 if len(events) < 2**31 else np.int64
+        rows = disk.zeros(len(events), dtype)
+        owners = disk.zeros(len(events), dtype)
         index = cls(starts, rows, owners, events.offsets, events.items, events.times)
-        log_owners = events.owners
         next_free = starts.copy()
-        for piece in disk.pieces(len(events)):
-            _enter(index, np.arange(piece.start, piece.stop) if order is None else order[piece], log_owners, next_free)
+        for piece in _rows_with_owners(events, order):
+            _enter(index, *piece, next_free)
         return index
 
     def sequence_counts(self) -> np.ndarray:
@@ -42,13 +43,25 @@ class Occurrences(NamedTuple):
         return _count_sequences(self.offsets, self.items, len(self.starts) - 1)
 
 
+def _rows_with_owners(events: Events, order: np.ndarray | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Pieces of the rows in this order, or else in the log's, and the sequence of each row."""
+    if order is None:
+        for piece in disk.whole_sequences(events.offsets):
+            rows = np.arange(events.offsets[piece.start], events.offsets[piece.stop])
+            yield rows, piece.start + events.view(piece).owners
+    else:
+        owners = events.owners
+        for piece in disk.pieces(len(order)):
+            yield order[piece], owners[order[piece]]
+
+
 @kernel
 def _enter(index: Occurrences, rows: np.ndarray, owners: np.ndarray, next_free: np.ndarray) -> None:
     """Enters each row at the next free place of its item: a stable counting sort."""
-    for row in rows:
+    for place, row in enumerate(rows):
         item = index.items[row]
         index.rows[next_free[item]] = row
-        index.owners[next_free[item]] = owners[row]
+        index.owners[next_free[item]] = owners[place]
         next_free[item] += 1
 
 

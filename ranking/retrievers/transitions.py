@@ -10,6 +10,9 @@ from ranking.retrievers.neighbour_table import Neighbours, add_row, keep_stronge
 from ranking.retrievers.occurrences import Occurrences
 from zoo.contract import Context
 
+BLOCK = 64
+"""So many events are fetched at a time. They lie all over the log, and this lets their fetches overlap."""
+
 
 class Transitions(NeighbourModel[TransitionsConfig]):
     """Recommends the items that followed the history's items in the log, nearer ones counting more."""
@@ -59,17 +62,24 @@ def _count(
     totals = np.zeros(len(factors), np.float32)
     touched = np.empty(len(factors) + 1, np.int32)
     weights = np.empty_like(totals)
+    lows = np.empty(BLOCK, np.int64)
+    highs = np.empty_like(lows)
+    firsts = np.empty_like(lows)
     middle = len(by_gap) // 2
     for item in range(start, stop):
         size = 0
-        for place in range(index.starts[item], index.starts[item + 1]):
-            row = index.rows[place]
-            owner = index.owners[place]
-            low = max(row - before, index.offsets[owner])
-            high = min(row + after + 1, index.offsets[owner + 1])
-            near = index.items[low:high]
-            near_weights = by_gap[middle + low - row :]  # `middle` is the gap 0
-            size = add_row(near, near_weights, factors[item], totals, touched, size)
+        for block in range(index.starts[item], index.starts[item + 1], BLOCK):
+            rows = index.rows[block : min(block + BLOCK, index.starts[item + 1])]
+            for place, row in enumerate(rows):
+                owner = index.owners[block + place]
+                lows[place] = max(row - before, index.offsets[owner])
+                highs[place] = min(row + after + 1, index.offsets[owner + 1])
+            for place in range(len(rows)):
+                firsts[place] = index.items[lows[place]]  # only to bring each window into the cache
+            for place, row in enumerate(rows):
+                near = index.items[lows[place] : highs[place]]
+                near_weights = by_gap[middle + lows[place] - row :]  # `middle` is the gap 0
+                size = add_row(near, near_weights, factors[item], totals, touched, size)
         for place in range(size):
             neighbour = np.uint32(touched[place])
             weights[place] = totals[neighbour]

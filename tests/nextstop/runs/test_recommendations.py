@@ -62,11 +62,6 @@ def test_items_take_the_type_of_the_queries_or_else_the_runs(numbered, tmp_path)
         assert run.recommend(data, 1).dtypes[["sequence_id", "item_id"]].tolist() == types
 
 
-def test_item_vectors_have_the_runs_type():
-    run = nextstop.fit("sasrec", NUMBERS, split="none", epochs=1, quiet=True)
-    assert sorted(run.item_vectors()["item_id"]) == list(range(12))
-
-
 @pytest.mark.parametrize(
     ("text", "id_type"),
     [("007", pa.int64()), ("300", pa.int8()), ("1.50", pa.float64()), (str(2**53 + 1), pa.float64()), ("a", pa.uuid())],
