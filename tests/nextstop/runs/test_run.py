@@ -181,10 +181,11 @@ def test_damaged_and_newer_runs_are_refused(saved, tmp_path):
 
 
 def test_item_vectors_are_exported(tmp_path):
-    nextstop.fit("sasrec", FRAME, out=tmp_path / "run", epochs=1, quiet=True)
+    frame = FRAME.assign(item_id=FRAME["item_id"].str[1:].astype(int))
+    nextstop.fit("sasrec", frame, out=tmp_path / "run", epochs=1, quiet=True)
     command("export", "--run", tmp_path / "run", "--out", tmp_path / "vectors.parquet")
     vectors = pd.read_parquet(tmp_path / "vectors.parquet")
-    assert set(vectors["item_id"]) == set(FRAME["item_id"]) and np.stack(vectors["vector"]).shape == (60, 64)
+    assert set(vectors["item_id"]) == set(frame["item_id"]) and np.stack(vectors["vector"]).shape == (60, 64)
 
 
 def test_evaluate_knows_trips_that_a_later_file_numbers_anew():
