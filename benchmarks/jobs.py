@@ -82,7 +82,7 @@ def run_read(case: Case) -> FitTask:
 
 def held_out_read(case: Case) -> FitTask:
     """The held-out lists' bytes are read"""
-    return lambda: [len(path.read_bytes()) for path in case.run.glob("held_out.*")]
+    return lambda: [len(path.read_bytes()) for path in case.run.glob("held_out*")]
 
 
 def queries_read(case: Case) -> FitTask:

@@ -56,7 +56,7 @@ def test_validation_cannot_tell_whether_the_item_table_lists_items_that_never_se
     short, long = (fit(data=frame, items=table, split=split) for table in tables)
     assert short.metrics["ndcg@10"] == pytest.approx(long.metrics["ndcg@10"], abs=0.03)
     assert long.items["events"][np.unique(long.held_out()[1].items)[1:]].all()
-    assert "1000" in set(long.recommend([[4]], k=1000)["item_id"])
+    assert 1000 in set(long.recommend([[4]], k=1000)["item_id"])
 
 
 def test_an_item_exists_from_its_date(tmp_path):
@@ -70,7 +70,7 @@ def test_an_item_exists_from_its_date(tmp_path):
     validated = set(run.vocabulary.ids[run.held_out()[1].items[run.held_out()[1].items >= 0]])
     names = set(map(str, dates))
     assert validated & names == {"1000"}
-    assert set(run.recommend([[4]], k=1000)["item_id"]) & names == {"1000", "1004", "1012"}
+    assert set(run.recommend([[4]], k=1000)["item_id"].astype(str)) & names == {"1000", "1004", "1012"}
     with pytest.raises(UsageError, match="as the log does"):
         fit("popularity", frame, items=table.assign(**{"Available From": 5}))
 
