@@ -102,7 +102,8 @@ class Run:
     @property
     def keeps_log(self) -> bool:
         """A run of format 1 has only hashes of its events, and so has a blend of such runs."""
-        return self.record.format > 1 and not (self.path / FORMAT_1_HASHES).exists()
+        has_only_hashes = (self.path / FORMAT_1_HASHES).exists() and not (self.path / LOG_FOLDER).exists()
+        return self.record.format > 1 and not has_only_hashes
 
     @cached_property
     def _item_ids(self) -> pa.Array:
@@ -163,7 +164,9 @@ class Run:
             queries = _without_times(queries)  # the model cannot read times of another kind
         _check_fields(queries, self.record.needs)
         queries = replace(queries, existing=self._existing)
-        return self.model.top_k(queries, min(int(k), len(self.vocabulary)), allowed)
+        depth = min(int(k), len(self.vocabulary))
+        pieces = map(queries.view, disk.pieces(len(queries), depth))
+        return Ranking.join(self.model.top_k(piece, depth, allowed) for piece in pieces)
 
     def mask(
         self, allowed: ItemList, excluded: ItemList, tell: Callable[[str], None] | None = None
@@ -197,7 +200,7 @@ class Run:
         counts = disk.taken(np.append(self.model.catalogue.counts, 0), held_out.targets)  # NO_ITEM picks the appended 0
 
         def items_of(rows: slice) -> np.ndarray:
-            return self.rank(held_out.queries.take(rows), depth).items
+            return self.rank(held_out.queries.view(rows), depth).items
 
         return {
             **summarise_in_pieces(items_of, depth, held_out.targets, chosen, counts, n_items),
@@ -385,7 +388,7 @@ def _tell_of_short_lists(items: np.ndarray, k: int, tell: Callable[[str], None])
     n_short = n_queries if width < k else np.count_nonzero(items[:, -1] == NO_ITEM)
     if n_short:
         n_empty = np.count_nonzero(items[:, 0] == NO_ITEM)
-        of_them = f", and {n_empty:,} of them are empty" if n_empty else ""
+        of_them = f", and {n_empty:,} of them empty" if n_empty else ""
         tell(f"{n_short:,} of {n_queries:,} lists are shorter than {k:,}{of_them}: no other item may be offered.")
 
 
