@@ -1,6 +1,6 @@
 """Events as a network reads them: item tokens and side features, all fitted on visible events."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple, Self
 
@@ -14,7 +14,9 @@ from datamodules.network_inputs.recipes import recipes
 from datamodules.network_inputs.trip_features import TripView, inputs_of
 from datamodules.network_inputs.trip_statistics import TripStatistics
 from datamodules.options import TIME, USER, Column, Options
+from datamodules.utils import disk
 from datamodules.utils.arrays import positions_in, prefixed, section
+from datamodules.utils.distinct import distinct_values
 from datamodules.vocabulary import NO_ITEM
 
 DIRECTION = "<direction>"
@@ -98,15 +100,9 @@ class Encoder:
         features = list(_features_of(events, options, len(backwards) > 0))
         statistics = TripStatistics.of(TripView(events, options), [f.name for f in features if f.built_in])
         arrays = {"classes": classes, "tokens": tokens, **prefixed("statistics", statistics.arrays)}
-        views = [TripView(part, options) for part in (events, backwards) if len(part)]
-        raw = {}
+        raw = _raw_training_values(features, events, backwards, options, statistics)
         for index, feature in enumerate(features):
-            parts = [
-                _raw_values(feature, view, statistics, out_of_fold=True, reverse=number > 0)
-                for number, view in enumerate(views)
-            ]
-            values = np.concatenate(parts)
-            raw[feature.name] = values
+            values = raw[feature.name]
             table, size = _table_of(feature, regulars(events) if feature.name == REGULAR else values)
             arrays[f"tables.{feature.name}"] = table
             features[index] = feature.model_copy(update={"size": size})
@@ -119,7 +115,8 @@ class Encoder:
             features=features,
         )
         encoder = cls(options, shape, arrays)
-        return encoder, encoder._encoded(np.concatenate([events.items, backwards.items]), raw)
+        items = disk.joined(part.items[piece] for part in (events, backwards) for piece in disk.pieces(len(part)))
+        return encoder, encoder._encoded(items, raw)
 
     def encode(self, queries: Queries) -> tuple[Encoded, np.ndarray]:
         """Each history followed by its coming event, whose item is blank; and the offsets of these sequences."""
@@ -153,18 +150,22 @@ class Encoder:
         return fields
 
     def _encoded(self, items: np.ndarray, raw: Arrays) -> Encoded:
-        features = {}
-        for feature in self.shape.features:
-            values = raw[feature.name]
-            table = self.arrays[f"tables.{feature.name}"]
-            if feature.kind == "item":
-                features[feature.name] = self.tokens[values]
-            elif feature.kind == "categorical":  # row 0 stands for a hidden or unseen value
-                features[feature.name] = (positions_in(table, values) + 1).astype(np.int32)
-            else:
-                mean, deviation = table
-                features[feature.name] = np.nan_to_num((values - mean) / deviation).astype(np.float32)
-        return Encoded(self.tokens[items], features)
+        pieces = list(disk.pieces(len(items)))
+        features = {
+            feature.name: disk.joined(self._inputs(feature, raw[feature.name][piece]) for piece in pieces)
+            for feature in self.shape.features
+        }
+        return Encoded(disk.taken(self.tokens, items), features)
+
+    def _inputs(self, feature: InputFeature, values: np.ndarray) -> np.ndarray:
+        """A feature's raw values as tokens, rows of its table, or standardised numbers."""
+        table = self.arrays[f"tables.{feature.name}"]
+        if feature.kind == "item":
+            return self.tokens[values]
+        if feature.kind == "categorical":  # row 0 stands for a hidden or unseen value
+            return (positions_in(table, values) + 1).astype(np.int32)
+        mean, deviation = table
+        return np.nan_to_num((values - mean) / deviation).astype(np.float32)
 
 
 def rare_limit(events: Events, options: InputOptions) -> int:
@@ -236,6 +237,20 @@ def _built_in_features(events: Events, options: InputOptions, declared: dict[str
         yield InputFeature(name=name, kind=kind, known=is_known, built_in=True)
 
 
+def _raw_training_values(
+    features: list[InputFeature], events: Events, backwards: Events, options: InputOptions, statistics: TripStatistics
+) -> Arrays:
+    """Each feature's `_raw_values` for the events, followed by those for their reversed copies."""
+    values = {feature.name: disk.GrowingArray() for feature in features}
+    for part, reverse in ((events, False), (backwards, True)):
+        if not features or not len(part):
+            continue
+        for trips in TripView(part, options).pieces():
+            for feature in features:
+                values[feature.name].append(_raw_values(feature, trips, statistics, out_of_fold=True, reverse=reverse))
+    return {name: array.finish() for name, array in values.items()}
+
+
 def _raw_values(
     feature: InputFeature, trips: TripView, statistics: TripStatistics, out_of_fold: bool = False, reverse: bool = False
 ) -> np.ndarray:
@@ -264,13 +279,23 @@ def _table_of(feature: InputFeature, values: np.ndarray) -> tuple[np.ndarray, in
     if feature.kind == "item":
         return np.zeros(0), 0
     if feature.kind == "categorical":
-        distinct = np.unique(values)
+        distinct = distinct_values(values)
         return distinct, len(distinct) + 1
-    present = np.ma.masked_invalid(values)
-    mean = present.mean(axis=0, dtype=float).filled(0)
-    deviation = present.std(axis=0, dtype=float).filled(0)
+    mean = _mean_of_present(values, lambda present: present)
+    deviation = np.sqrt(_mean_of_present(values, lambda present: (present - mean) ** 2))
     deviation = np.where(deviation > 1e-6, deviation, 1)
     return np.stack([mean, deviation]).astype(np.float32), values.shape[1]
+
+
+def _mean_of_present(values: np.ndarray, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """For each column, the mean of `measure` over its finite values, or 0 if it has none."""
+    totals = np.zeros(values.shape[1])
+    counts = np.zeros(values.shape[1])
+    for piece in disk.pieces(len(values)):
+        is_present = np.isfinite(values[piece])
+        totals += np.where(is_present, measure(values[piece]), 0).sum(axis=0, dtype=float)
+        counts += is_present.sum(axis=0)
+    return totals / counts.clip(min=1)
 
 
 def _with_coming(queries: Queries) -> Events:

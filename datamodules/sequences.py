@@ -16,6 +16,8 @@ from datamodules.events import Events
 from datamodules.layout import splitter_of
 from datamodules.network_inputs.options import InputOptions
 from datamodules.network_inputs.packing import PADDING, PackedRows, Packing, Windows
+from datamodules.network_inputs.shards import shards_of
+from datamodules.utils import disk
 
 USER_DROPOUT = 0.15
 
@@ -33,10 +35,20 @@ class Step(NamedTuple):
     """The log of each negative's probability of being drawn."""
 
 
-class _EpochPlan(NamedTuple):
-    """An epoch's packed rows, and which of them each step takes."""
+class _PackedShard(NamedTuple):
+    """A shard's windows with their places in rows, which are the same in every epoch."""
+
+    number: int
+    windows: Windows
+    packing: Packing
+    n_steps: int
+
+
+class _Plan(NamedTuple):
+    """A shard's rows in one epoch, and which of them each step takes."""
 
     epoch: int
+    steps: range
     rows: PackedRows
     batches: list[np.ndarray]
 
@@ -46,48 +58,41 @@ def reversed_copies(events: Events, options: InputOptions) -> Events:
 
     A copy keeps its sequence's key. It is made after the split, so it stays in the same fold.
     """
-    chosen = splitter_of(events).finished & (events.lengths >= 2) & reverses(events, options)
-    return events.take(np.flatnonzero(chosen)).reversed()
-
-
-def _training_windows(events: Events, backwards: Events, options: InputOptions) -> Windows:
-    """The windows over the rows of `events` followed by those of `backwards`, shortest first."""
-    offsets = np.concatenate([events.offsets, len(events) + backwards.offsets[1:]])
-    if options.objective == "masked":
-        windows = Windows.tiling(offsets[:-1], offsets[1:], options.max_length + 1)
-        windows = windows.take(windows.lengths >= 2)
-    else:  # a sequence's first event has no history, so it is no target
-        windows = Windows.tiling(offsets[:-1] + 1, offsets[1:], options.max_length)
-    if not len(windows.lengths):
-        raise UsageError("Too little data: no sequence has two events left to train on.")
-    return windows.take(np.argsort(windows.lengths, kind="stable"))
+    if not reverses(events, options):
+        return events.take(slice(0))
+    chosen = splitter_of(events).finished & (events.lengths >= 2)
+    return events.take(disk.rows_where(chosen)).reversed()
 
 
 class SequenceDataModule(LightningDataModule):
     """Training batches of packed sequences.
 
     A batch depends on the seed and the epoch alone: every device makes the same global batch and takes its own rows.
+    An epoch goes through the log's shards in a random order, and shuffles within each.
     """
 
     def __init__(self, events: Events, options: InputOptions, seed: int = 0, repeats: bool = True) -> None:
         super().__init__()
-        events = events.take(np.flatnonzero(events.lengths))
+        if not events.lengths.all():
+            events = events.take(disk.rows_where(events.lengths))
         backwards = reversed_copies(events, options)
         self.options = options
         self.seed = seed
         self.events = events
         self.encoder, self.encoded = Encoder.fit(events, backwards, options, repeats)
 
-        self.windows = _training_windows(events, backwards, options)
-        self.packing = Packing.of(self.windows.lengths)
-        n_slots = int(self.windows.lengths.sum())
-        batch_size = options.batch_size or np.clip(n_slots // 128, 256, 4096)
-        self.n_steps = int(np.clip(round(n_slots / batch_size), 1, self.packing.n_rows))
+        self._shards = shards_of(events, backwards)
+        if not self._shards:
+            raise UsageError("Too little data: no sequence has two events left to train on.")
+        self._last_packed: _PackedShard | None = None
+        self._steps_by_shard = np.array([self._packed(number).n_steps for number in range(len(self._shards))])
+        self.n_steps = int(self._steps_by_shard.sum())
+        self.steps_per_shard = self.n_steps // len(self._shards)
 
         weights = np.sqrt(events.counts[self.encoder.classes[: self.shape.n_trained]])
         self._probabilities = inclusion_probabilities(weights, options.negatives)
         self._cumulative_probabilities = np.cumsum(self._probabilities)
-        self._plan: _EpochPlan | None = None
+        self._plan: _Plan | None = None
 
     @property
     def shape(self) -> Shape:
@@ -108,8 +113,8 @@ class SequenceDataModule(LightningDataModule):
 
     def step(self, epoch: int, index: int, rank: int = 0, world: int = 1) -> Step:
         """The share that device `rank` of `world` takes of the epoch's batch number `index`."""
-        plan = self._plan_for(epoch)
-        rows = plan.rows.take(plan.batches[index])
+        plan = self._plan_for(epoch, index)
+        rows = plan.rows.take(plan.batches[index - plan.steps.start])
         random = np.random.default_rng([self.seed, epoch, index, 1])
         targets = self.encoded.tokens[rows.events]
         predicted = self._slots_to_predict(rows, targets, random)
@@ -128,16 +133,35 @@ class SequenceDataModule(LightningDataModule):
         negatives, log_probabilities = self._negatives(random)
         return Step(batch, own_targets, weight, negatives, log_probabilities)
 
-    def _plan_for(self, epoch: int) -> _EpochPlan:
-        """Shuffles the rows, and the windows of equal length, so that every epoch has the same number of steps."""
-        if self._plan is None or self._plan.epoch != epoch:
-            random = np.random.default_rng([self.seed, epoch])
-            lengths = self.windows.lengths
-            order = np.argsort(lengths + random.random(len(lengths)) / 2)  # noise below 1 only breaks ties
-            rows = self.packing.fill(self.windows.take(order))
-            batches = np.array_split(random.permutation(self.packing.n_rows), self.n_steps)
-            self._plan = _EpochPlan(epoch, rows, batches)
+    def _plan_for(self, epoch: int, index: int) -> _Plan:
+        """The plan of the shard that this step belongs to."""
+        if self._plan is None or self._plan.epoch != epoch or index not in self._plan.steps:
+            numbers = np.random.default_rng([self.seed, epoch, 0, 2]).permutation(len(self._shards))
+            ends = np.cumsum(self._steps_by_shard[numbers])
+            turn = int(np.searchsorted(ends, index, side="right"))
+            shard = self._packed(numbers[turn])
+            self._plan = self._shuffled(shard, epoch, range(ends[turn] - shard.n_steps, ends[turn]))
         return self._plan
+
+    def _shuffled(self, shard: _PackedShard, epoch: int, steps: range) -> _Plan:
+        """Shuffles the rows, and the windows of equal length, so that every epoch has the same number of steps."""
+        random = np.random.default_rng([self.seed, epoch, steps.start])
+        lengths = shard.windows.lengths
+        order = np.argsort(lengths + random.random(len(lengths)) / 2)  # noise below 1 only breaks ties
+        rows = shard.packing.fill(shard.windows.take(order))
+        batches = np.array_split(random.permutation(shard.packing.n_rows), len(steps))
+        return _Plan(epoch, steps, rows, batches)
+
+    def _packed(self, number: int) -> _PackedShard:
+        """The shard with this number. Only the latest is kept."""
+        if self._last_packed is None or self._last_packed.number != number:
+            windows = self._shards[number].windows(self.options)
+            packing = Packing.of(windows.lengths)
+            n_slots = int(windows.lengths.sum())
+            batch_size = self.options.batch_size or np.clip(n_slots // 128, 256, 4096)
+            n_steps = int(np.clip(round(n_slots / batch_size), 1, packing.n_rows))
+            self._last_packed = _PackedShard(number, windows, packing, n_steps)
+        return self._last_packed
 
     def _slots_to_predict(self, rows: PackedRows, targets: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Mask of the slots that count for the loss."""

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
 from torch_geometric.data import Data
-from torch_geometric.utils import coalesce, to_undirected
+from torch_geometric.utils import coalesce
 
 from datamodules.events import Events
 from datamodules.graph.walks import Walker
+from datamodules.utils import disk
 
 BACKWARD = 0.8
 POPULARITY_CAP = 3.0
@@ -25,19 +26,27 @@ def item_graph(events: Events, weighted: bool, time_scale: float = np.inf) -> Da
     A weighted edge i -> j has min(3, ln(1 + count i / count j)) / (1 + gap / time_scale), which leads walks towards
     rare items, and 0.8 of that against the order of the events. Repeated edges add up.
     """
+    edges = torch.empty((2, 0), dtype=torch.long)
+    weights = torch.empty(0, dtype=torch.double)
+    for sequences in disk.whole_sequences(events.offsets):
+        more_edges, more_weights = _links(events.take(sequences), events.counts, time_scale)
+        edges = torch.cat([edges, torch.from_numpy(more_edges)], dim=1)
+        weights = torch.cat([weights, torch.from_numpy(more_weights)])
+        edges, weights = coalesce(edges, weights, events.n_items)
+    edge_weight = weights if weighted else torch.ones(len(weights))
+    return Data(edge_index=edges, edge_weight=edge_weight, num_nodes=events.n_items)
+
+
+def _links(events: Events, counts: np.ndarray, time_scale: float) -> tuple[np.ndarray, np.ndarray]:
+    """An edge each way for every two consecutive events, and their weights. `counts` are of the whole log."""
     # The rows whose next event is in the same sequence and has another item.
     rows = np.flatnonzero((events.positions[1:] > 0) & (events.items[1:] != events.items[:-1]))
-    forward = torch.from_numpy(np.stack([events.items[rows], events.items[rows + 1]])).long()
-    if not weighted:
-        edges = to_undirected(forward, num_nodes=events.n_items)
-        return Data(edge_index=edges, edge_weight=torch.ones(edges.shape[1]), num_nodes=events.n_items)
-    edges = torch.cat([forward, forward.flip(0)], dim=1)
-    source_counts, target_counts = events.counts[edges.numpy()]
+    forward = np.stack([events.items[rows], events.items[rows + 1]], dtype=np.int64)
+    edges = np.hstack([forward, forward[::-1]])
+    source_counts, target_counts = counts[edges]
     closeness = 1 / (1 + (events.times[rows + 1] - events.times[rows]) / time_scale)
     weights = np.log1p(source_counts / target_counts).clip(max=POPULARITY_CAP)
-    weights *= np.concatenate([closeness, BACKWARD * closeness])
-    edges, summed = coalesce(edges, torch.from_numpy(weights), events.n_items)
-    return Data(edge_index=edges, edge_weight=summed, num_nodes=events.n_items)
+    return edges, weights * np.concatenate([closeness, BACKWARD * closeness])
 
 
 class WalkData(LightningDataModule):

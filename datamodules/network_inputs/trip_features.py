@@ -1,6 +1,6 @@
 """The built-in trip features: a value for every event, forwards or backwards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
@@ -11,6 +11,7 @@ from datamodules.clock import DAY
 from datamodules.events import Events
 from datamodules.network_inputs.options import InputOptions
 from datamodules.options import TIME, USER
+from datamodules.utils import disk
 from datamodules.utils.hashing import hash64
 from datamodules.vocabulary import NO_ITEM
 
@@ -25,6 +26,11 @@ class TripView:
 
     events: Events
     options: InputOptions
+
+    def pieces(self) -> Iterator["TripView"]:
+        """The same trips, as many at a time as fit in memory."""
+        for trips in disk.whole_sequences(self.events.offsets):
+            yield TripView(self.events.take(trips), self.options)
 
     @cached_property
     def day(self) -> np.ndarray:

@@ -3,6 +3,7 @@
 They are counted on the events given to `TripStatistics.of`, which are a fold's visible ones.
 """
 
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from datamodules.events import Arrays
 from datamodules.network_inputs.trip_features import TripView
 from datamodules.options import USER
+from datamodules.utils import disk
 from datamodules.utils.arrays import ABSENT, offsets_of, positions_in, prefixed, section
 from datamodules.utils.hashing import hash64
 
@@ -29,11 +31,9 @@ class TripStatistics:
         past_names = [name for name in names if name.startswith("past_")]
         if past_names:
             arrays |= prefixed("past", _running_totals(trips, past_names))
-        for name in names:
-            if name.startswith("p_"):
-                folds = _counting_folds(trips)
-                for part, keys in _probability_keys(trips, name).items():
-                    arrays |= prefixed(f"{name}.{part}", _count_by_fold(keys, folds))
+        probability_names = [name for name in names if name.startswith("p_")]
+        if probability_names:
+            arrays |= _probability_counts(trips, probability_names)
         return cls(arrays)
 
     def look_up(self, trips: TripView, name: str, out_of_fold: bool) -> np.ndarray:
@@ -74,11 +74,26 @@ def _counting_folds(trips: TripView) -> np.ndarray:
     return hash64(trips.events.keys)[trips.events.owners] % COUNTING_FOLDS
 
 
-def _count_by_fold(keys: np.ndarray, folds: np.ndarray) -> dict[str, np.ndarray]:
-    """The distinct keys, and their counts with a row a key and a column a fold."""
-    distinct, inverse = np.unique(keys, return_inverse=True)
-    counts = np.bincount(inverse * COUNTING_FOLDS + folds, minlength=len(distinct) * COUNTING_FOLDS)
-    return {"keys": distinct, "counts": counts.reshape(-1, COUNTING_FOLDS).astype(np.int32)}
+def _probability_counts(trips: TripView, names: list[str]) -> dict[str, np.ndarray]:
+    """The tables of `_count_by_fold`, for the numerator and the denominator of each probability."""
+    tables: dict[str, np.ndarray] = {}
+    for piece in trips.pieces():
+        folds = _counting_folds(piece)
+        for name in names:
+            for part, keys in _probability_keys(piece, name).items():
+                prefix = f"{name}.{part}"
+                tables |= prefixed(prefix, _count_by_fold(keys, folds, section(prefix, tables)))
+    return tables
+
+
+def _count_by_fold(keys: np.ndarray, folds: np.ndarray, earlier: Arrays) -> dict[str, np.ndarray]:
+    """The distinct keys, and their counts with a row a key and a column a fold, added to an `earlier` such table."""
+    earlier_keys = earlier.get("keys", keys[:0])
+    distinct, places = np.unique(np.concatenate([keys, earlier_keys]), return_inverse=True)
+    cells = places[: len(keys)] * COUNTING_FOLDS + folds
+    counts = np.bincount(cells, minlength=len(distinct) * COUNTING_FOLDS).reshape(-1, COUNTING_FOLDS)
+    counts[places[len(keys) :]] += earlier.get("counts", 0)
+    return {"keys": distinct, "counts": counts.astype(np.int32)}
 
 
 def _probability_keys(trips: TripView, name: str) -> dict[str, np.ndarray]:
@@ -94,19 +109,26 @@ def _running_totals(trips: TripView, names: list[str]) -> dict[str, np.ndarray]:
     ends, end_codes = np.unique(np.maximum.reduceat(events.times, events.first_rows), return_inverse=True)
     sort_keys = user_codes * (len(ends) + 1) + end_codes
     order = np.argsort(sort_keys, kind="stable")
-    ordered = TripView(events.take(order), trips.options)
-    owners = ordered.events.owners
+    # Where each user's trips begin in `order`, and where the user's events would.
+    trip_offsets = offsets_of(np.bincount(user_codes))
+    event_offsets = offsets_of(events.lengths[order])[trip_offsets]
 
-    def first_visits(values: np.ndarray) -> np.ndarray:
+    def first_visits(values_of: Callable[[TripView], np.ndarray]) -> np.ndarray:
         """For each trip, how many values its user meets for the first time."""
-        _, firsts = np.unique(hash64(values, user_codes[order][owners]), return_index=True)
-        return np.bincount(owners[firsts], minlength=len(order))
+        counts = []
+        for some_users in disk.whole_sequences(event_offsets):
+            chosen = order[trip_offsets[some_users.start] : trip_offsets[some_users.stop]]
+            piece = TripView(events.take(chosen), trips.options)
+            owners = piece.events.owners
+            _, firsts = np.unique(hash64(values_of(piece), user_codes[chosen][owners]), return_index=True)
+            counts.append(np.bincount(owners[firsts], minlength=len(chosen)))
+        return np.concatenate(counts)
 
     amounts = {
-        "past_events": lambda: ordered.events.lengths,
+        "past_events": lambda: events.lengths[order],
         "past_trips": lambda: np.ones_like(order),
-        "past_items": lambda: first_visits(ordered.events.items),
-        "past_regions": lambda: first_visits(ordered.region),
+        "past_items": lambda: first_visits(lambda piece: piece.events.items),
+        "past_regions": lambda: first_visits(lambda piece: piece.region),
     }
     totals = {name: offsets_of(amounts[name]()) for name in names}
     return {"users": users, "ends": ends, "order": sort_keys[order], **totals}

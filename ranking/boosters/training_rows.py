@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from datamodules.events import Arrays
+from datamodules.utils import disk
 from datamodules.utils.arrays import offsets_of, pick, prefixed, section
 
 EVERY_SAMPLE = -1
@@ -58,10 +59,11 @@ class TrainingRows:
         """The parts' rows, one after another. A column that a part lacks is NaN there."""
         starts = offsets_of(np.array([len(part) for part in parts], np.int64))
         names = sorted({name for part in parts for name in part.columns})
-        columns = {name: np.full(starts[-1], np.nan, np.float32) for name in names}
+        matrix = disk.zeros(len(names), np.float32, (int(starts[-1]),))
+        columns = dict(zip(names, matrix, strict=True))
         for start, part in zip(starts, parts, strict=False):
-            for name, values in part.columns.items():
-                columns[name][start : start + len(part)] = values
+            for name, values in columns.items():
+                values[start : start + len(part)] = part.columns.get(name, np.nan)
         # The empty arrays give the types when there are no parts.
         samples = np.concatenate([np.empty(0, np.int32), *(part.samples for part in parts)])
         logit_offsets = np.concatenate([np.empty(0, np.float32), *(part.logit_offsets for part in parts)])

@@ -27,6 +27,9 @@ MIN_OVERLAP = 3
 PAIR_GAPS = 2
 QUERY_GAPS = 100
 """Time scales, in median gaps: between the events of a pair, and from a pair to the query."""
+SLOTS = 2**13
+"""Of the hash table of the sequences that one query reads: a power of two, and twice NEWEST * OCCURRENCES or more."""
+FREE = -1
 
 SUMS = ("pairs", "forward", "backward", "last_forward", "last_backward", "previous", "share", "affinity", "anchors")
 TIMED_SUMS = ("quick", "last_quick", "current")
@@ -66,10 +69,14 @@ class _Scratch(NamedTuple):
     """The powers of DECAY."""
     columns: np.ndarray
     """By item: its column among the query's candidates, or -1."""
+    sequences: np.ndarray
+    """By slot: a sequence that holds an anchor, or FREE. An array by sequence would be as long as the log."""
+    slots: np.ndarray
+    """By an anchor's age and the number of its entry: the slot of that entry's sequence."""
     affinities: np.ndarray
-    """By sequence: how much of the query's history it holds."""
-    excluded_for: np.ndarray
-    """By sequence: the last query whose own sequence it was taken for."""
+    """By slot: how much of the query's history the sequence holds."""
+    is_excluded: np.ndarray
+    """By slot: whether the sequence is taken for the query's own."""
     last_ages: np.ndarray
     """By candidate: the age of the last anchor that it was paired with, or -1."""
 
@@ -123,8 +130,10 @@ def _count(index: Occurrences, queries: _Queries, rate: float, candidates: np.nd
     scratch = _Scratch(
         decays=DECAY ** np.arange(max(WINDOW, NEWEST)),
         columns=np.full(len(index.starts) - 1, -1, np.int32),
-        affinities=np.zeros(len(index.offsets), np.float32),
-        excluded_for=np.full(len(index.offsets), -1, np.int32),
+        sequences=np.full(SLOTS, FREE),
+        slots=np.empty((NEWEST, OCCURRENCES), np.int32),
+        affinities=np.zeros(SLOTS, np.float32),
+        is_excluded=np.zeros(SLOTS, np.bool_),
         last_ages=np.empty(candidates.shape[1], np.int64),
     )
     for query in range(len(candidates)):
@@ -132,13 +141,16 @@ def _count(index: Occurrences, queries: _Queries, rate: float, candidates: np.nd
         mark(scratch.columns, candidates[query], True)
         scratch.last_ages[:] = -1
 
-        _add_affinities(index, anchors, scratch)
+        _assign_slots(index, anchors, scratch)
+        _add_affinities(anchors, scratch)
         _exclude_own_sequence(index, queries, query, anchors, scratch)
         _add_pairs(index, queries, query, anchors, scratch, rate, found[query])
 
         for age in range(len(anchors.counts)):
-            owners = index.owners[anchors.starts[age] : anchors.stops[age]]
-            scratch.affinities[owners] = 0
+            for slot in scratch.slots[age, : anchors.stops[age] - anchors.starts[age]]:
+                scratch.sequences[slot] = FREE
+                scratch.affinities[slot] = 0
+                scratch.is_excluded[slot] = False
         mark(scratch.columns, candidates[query], False)
 
 
@@ -153,12 +165,24 @@ def _anchors_of(index: Occurrences, queries: _Queries, query: int) -> _Anchors:
 
 
 @kernel
-def _add_affinities(index: Occurrences, anchors: _Anchors, scratch: _Scratch) -> None:
+def _assign_slots(index: Occurrences, anchors: _Anchors, scratch: _Scratch) -> None:
+    """Gives a slot to each sequence that holds an anchor: the first free one from its hash on."""
+    for age in range(len(anchors.counts)):
+        for number, owner in enumerate(index.owners[anchors.starts[age] : anchors.stops[age]]):
+            slot = (owner * 2654435761 >> 16) % SLOTS  # Knuth's multiplier spreads a run of neighbours
+            while scratch.sequences[slot] != FREE and scratch.sequences[slot] != owner:
+                slot = (slot + 1) % SLOTS
+            scratch.sequences[slot] = owner
+            scratch.slots[age, number] = slot
+
+
+@kernel
+def _add_affinities(anchors: _Anchors, scratch: _Scratch) -> None:
     """Credits each sequence for the anchors that it holds. Recent and rare ones count more."""
     for age in range(len(anchors.counts)):
         credit = np.sqrt(scratch.decays[age]) / np.log(2 + anchors.counts[age])
-        for entry in range(anchors.starts[age], anchors.stops[age]):
-            scratch.affinities[index.owners[entry]] += credit
+        for slot in scratch.slots[age, : anchors.stops[age] - anchors.starts[age]]:
+            scratch.affinities[slot] += credit
 
 
 @kernel
@@ -177,7 +201,7 @@ def _exclude_own_sequence(
             overlap = (len(history) - 1 - age) + (end - row)
             is_own = owner == queries.sequences[query] or _overlaps(sequence, history, overlap)
             if (is_own and not queries.by_beginning_alone) or _begins(history, sequence):
-                scratch.excluded_for[owner] = query
+                scratch.is_excluded[scratch.slots[age, entry - anchors.starts[age]]] = True
 
 
 @kernel
@@ -196,13 +220,14 @@ def _add_pairs(
         for entry in range(anchors.starts[age], anchors.stops[age]):
             row = index.rows[entry]
             owner = index.owners[entry]
-            if scratch.excluded_for[owner] == query:
+            slot = scratch.slots[age, entry - anchors.starts[age]]
+            if scratch.is_excluded[slot]:
                 continue
             first = index.offsets[owner]
             end = _end_of(index, owner, queries.horizon[query])
             copies = count / (anchors.stops[age] - anchors.starts[age])  # the events that this one stands for
             weight = copies * scratch.decays[age] / np.log1p(end - first)
-            affinity = scratch.affinities[owner]
+            affinity = scratch.affinities[slot]
             for other in range(max(first, row - WINDOW), min(end, row + WINDOW + 1)):
                 column = scratch.columns[index.items[other]]
                 if column < 0 or other == row:

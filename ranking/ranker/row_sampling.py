@@ -60,7 +60,7 @@ class RowSampler:
             has_negatives = (items != NO_ITEM).sum(axis=1) > 1
             kept = np.flatnonzero((target_columns >= 0) & has_negatives)
             if len(kept):
-                parts += self._rows_with_features(piece.take(kept), items[kept], target_columns[kept], random)
+                parts.append(self._rows_with_features(piece.take(kept), items[kept], target_columns[kept], random))
             if budget.is_spent:
                 break
         return TrainingRows.join(parts), tally
@@ -111,7 +111,7 @@ class RowSampler:
 
     def _rows_with_features(
         self, queries: Queries, items: np.ndarray, target_columns: np.ndarray, random: np.random.Generator
-    ) -> list[TrainingRows]:
+    ) -> TrainingRows:
         """The features of each query's target and drawn negatives."""
         pipeline = self.pipeline
         sampling = pipeline.config.sampling
@@ -128,7 +128,7 @@ class RowSampler:
             columns = compute(pipeline.features, batch)
             return _flattened(batch.items != NO_ITEM, columns, samples, probabilities[rows], has_rare_target[rows])
 
-        return in_batches(rows_of, *drawn.shape)
+        return TrainingRows.join(in_batches(rows_of, *drawn.shape))
 
 
 def _flattened(

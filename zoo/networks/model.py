@@ -67,7 +67,13 @@ class NetworkModel(Model[NetworkConfig]):
         train = self.config.train
         stopping = self._early_stopping(context)
         callbacks = [stopping] if stopping else []
-        completed = context.train(self.network, data, max_epochs=train.epochs or train.max_epochs, callbacks=callbacks)
+        completed = context.train(
+            self.network,
+            data,
+            max_epochs=train.epochs or train.max_epochs,
+            callbacks=callbacks,
+            least_steps=data.steps_per_shard,
+        )
         if stopping:
             stopping.restore_best(self.network)
 

@@ -14,7 +14,8 @@ from datamodules.validation.metrics import Metric
 LOW_NOISE_METRIC = Metric("ndcg", 50)
 MIN_QUERIES_FOR_METRIC = 5000
 """With fewer validation queries, early stopping follows LOW_NOISE_METRIC instead of the run's metric."""
-UPDATES_PER_EPOCH = 32
+UPDATES_PER_SHARD = 32
+"""Of the running mean. An epoch of all but a large log is one shard."""
 SMALLEST_GAIN = 0.004
 MIN_STEPS_OF_PATIENCE = 150
 
@@ -51,8 +52,8 @@ class Averaging(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         if not self.age:
             return
-        steps_per_update = max(1, trainer.num_training_batches // UPDATES_PER_EPOCH)
-        if trainer.global_step % steps_per_update:
+        steps_per_shard = trainer.datamodule.steps_per_shard  # type: ignore[attr-defined]
+        if trainer.global_step % max(1, steps_per_shard // UPDATES_PER_SHARD):
             return
         if not self.mean:
             self.mean = _copy_of_state(module)
