@@ -78,6 +78,7 @@ class Context(Protocol):
     def train(self, module: "LightningModule", data: "LightningDataModule", **options: Any) -> float:
         """Trains on this fit's devices, from its checkpoint if there is one. `options` are for Lightning's Trainer.
 
+        With the option `least_steps`, so many steps stand for a longer first epoch in the rules of the time limit.
         Returns the share of the planned steps that there was time for.
         """
 

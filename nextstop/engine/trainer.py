@@ -47,11 +47,15 @@ def train(
     data: LightningDataModule,
     run: TrainingRun,
     callbacks: Sequence[Callback] = (),
+    least_steps: float = math.inf,
     **options: Any,
 ) -> float:
-    """Trains, or goes on from the run's checkpoint. Returns the share of the planned steps that there was time for."""
+    """Trains, or goes on from the run's checkpoint. Returns the share of the planned steps that there was time for.
+
+    The least training that is of use is one epoch, or `least_steps` if that is less.
+    """
     torch.set_num_threads(thread_count())
-    deadline = _Deadline(run.budget, run.must_finish_an_epoch)
+    deadline = _Deadline(run.budget, run.must_finish_an_epoch, least_steps)
     checkpoint = run.scratch / CHECKPOINT
     defaults: dict[str, Any] = {
         "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
@@ -137,9 +141,10 @@ class _Progress(Callback):
 class _Deadline(Callback):
     """Stops training when its time is up, or gives up in the first epoch. The first device's clock decides for all."""
 
-    def __init__(self, budget: Budget, must_finish_an_epoch: bool) -> None:
+    def __init__(self, budget: Budget, must_finish_an_epoch: bool, least_steps: float) -> None:
         self.budget = budget
         self.must_finish_an_epoch = must_finish_an_epoch
+        self.least_steps = least_steps
         self.completed = 1.0
         self.first_step_ended = math.inf
         """The first step also pays for compiling, so the pace is measured from its end."""
@@ -148,8 +153,8 @@ class _Deadline(Callback):
         if not self.budget.is_limited:
             return
         self.first_step_ended = min(self.first_step_ended, time.time())
-        steps_left = trainer.num_training_batches - index - 1
-        if trainer.current_epoch == 0 and steps_left:
+        steps_left = min(trainer.num_training_batches, self.least_steps) - index - 1
+        if trainer.current_epoch == 0 and steps_left > 0:
             if not self.must_finish_an_epoch and trainer.strategy.broadcast(self._will_be_late(index, steps_left)):
                 raise OutOfTime
         elif trainer.strategy.broadcast(self.budget.is_spent):
@@ -157,7 +162,7 @@ class _Deadline(Callback):
             self.completed = trainer.global_step / trainer.estimated_stepping_batches
 
     def _will_be_late(self, timed_steps: int, steps_left: float) -> bool:
-        """Whether the first epoch will overrun the budget at its pace so far. False while it is too early to tell."""
+        """Whether the steps left will overrun the budget at the pace so far. False while it is too early to tell."""
         spent = time.time() - self.first_step_ended
         if spent < Shares.FIRST_EPOCH_TRIAL * (spent + self.budget.seconds):
             return False

@@ -10,9 +10,10 @@ import numpy as np
 from datamodules.events import Events, Queries
 from datamodules.layout import QueryGroups, layout_of
 from datamodules.options import TIME
+from datamodules.utils import disk
 from datamodules.utils.arrays import ABSENT, offsets_of, positions_in, spans
 from datamodules.utils.search import first_at_least
-from datamodules.utils.threads import kernel
+from datamodules.utils.threads import in_threads, kernel
 from ranking.retrievers.occurrences import Occurrences
 
 Derived = TypeVar("Derived")
@@ -50,9 +51,12 @@ class Timeline(NamedTuple):
 
     @classmethod
     def of(cls, keys: np.ndarray, times: np.ndarray, n_keys: int) -> Self:
-        starts = offsets_of(np.bincount(keys, minlength=n_keys))
-        by_key_then_time = np.lexsort((times, keys))
-        return cls(starts, times[by_key_then_time])
+        counts = np.zeros(n_keys, np.int64)
+        for piece in disk.pieces(len(keys)):
+            counts += np.bincount(keys[piece], minlength=n_keys)
+        timeline = cls(offsets_of(counts), disk.zeros(len(times), times.dtype))
+        _fill(timeline, keys, times)
+        return timeline
 
     def before(self, keys: np.ndarray, moments: np.ndarray) -> np.ndarray:
         """How often each key of a row occurs before the row's moment."""
@@ -114,13 +118,15 @@ class Archive:
     @cached_property
     def occurrences(self) -> Occurrences:
         """The events by item, oldest first."""
-        order = np.argsort(self.events.times, kind="stable") if self.events.timed else None
-        return Occurrences.of(self.events, order)
+        index = Occurrences.of(self.events)
+        if self.events.timed:
+            in_threads(lambda start, stop: _sort_by_time(index, start, stop), self.events.n_items, grain=1024)
+        return index
 
     @cached_property
     def timeline(self) -> Timeline:
         """The times of each item's events."""
-        return Timeline(self.occurrences.starts, self.events.times[self.occurrences.rows])
+        return Timeline(self.occurrences.starts, disk.taken(self.events.times, self.occurrences.rows))
 
     @cached_property
     def groups(self) -> QueryGroups:
@@ -153,6 +159,32 @@ class Archive:
         items[history_rows] = history.items
         times[history_rows] = history.times
         return replace(history, items=items, times=times, offsets=offsets, columns={})
+
+
+@kernel
+def _fill(timeline: Timeline, keys: np.ndarray, times: np.ndarray) -> None:
+    """Deals the times out to their keys, and sorts each key's."""
+    next_free = timeline.starts.copy()
+    for row in range(len(keys)):
+        timeline.times[next_free[keys[row]]] = times[row]
+        next_free[keys[row]] += 1
+    for key in range(len(timeline.starts) - 1):
+        if timeline.starts[key + 1] - timeline.starts[key] > 1:
+            timeline.times[timeline.starts[key] : timeline.starts[key + 1]].sort()
+
+
+@kernel
+def _sort_by_time(index: Occurrences, start: int, stop: int) -> None:
+    """Sorts the entries of each item from `start` to `stop`. Those of one time keep their order."""
+    for item in range(start, stop):
+        rows = index.rows[index.starts[item] : index.starts[item + 1]]
+        owners = index.owners[index.starts[item] : index.starts[item + 1]]
+        order = np.argsort(index.times[rows], kind="mergesort")
+        old_rows = rows.copy()
+        old_owners = owners.copy()
+        for place in range(len(order)):  # a loop, as assigning a slice takes seconds to compile
+            rows[place] = old_rows[order[place]]
+            owners[place] = old_owners[order[place]]
 
 
 @kernel

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import rankdata
 
-from datamodules.contests.kdd.phases import PHASES, phase_copies, phase_counts
-from datamodules.events import Arrays
+from datamodules.contests.kdd.phases import PHASES, phase_copies
+from datamodules.events import Arrays, Events
 from datamodules.layout import NO_GROUP
-from ranking.features.archive import END_OF_TIME, Archive, Timeline
+from datamodules.utils import disk
+from ranking.features.archive import END_OF_TIME, Archive, Period, Timeline
 from ranking.features.registry import Batch, feature
 
 TIME_BUCKETS = 10
@@ -71,21 +72,34 @@ def phase_profile(batch: Batch) -> Arrays:
 def _phases(archive: Archive) -> Phases:
     """The contest's phases where the log has them, or else TIME_BUCKETS equal stretches of its time."""
     events = archive.events
-    start = archive.period.start
-    end = archive.period.end
-    credible_times = events.times.clip(start, end)
-    if PHASES in events.columns:
-        copies = phase_copies(events)
-    else:
-        bucket_length = (end - start) // TIME_BUCKETS + 1
-        buckets = (credible_times - start) // bucket_length
-        copies = [np.flatnonzero(buckets == bucket) for bucket in range(TIME_BUCKETS)]
-    counts = phase_counts(events, copies)
-    keys = np.concatenate([events.items[rows] * np.int64(len(copies)) + phase for phase, rows in enumerate(copies)])
-    timeline = Timeline.of(keys, events.times[np.concatenate(copies)], counts.size)
-    starts = np.array([credible_times[rows].min(initial=END_OF_TIME) for rows in copies])
-    stops = np.array([credible_times[rows].max(initial=start) for rows in copies])
+    period = archive.period
+    copies = phase_copies(events) if PHASES in events.columns else _time_buckets(events, period)
+    keys = disk.GrowingArray()
+    times = disk.GrowingArray()
+    starts = np.full(len(copies), END_OF_TIME)
+    stops = np.full(len(copies), period.start)
+    for phase, rows in enumerate(copies):
+        for piece in disk.pieces(len(rows)):
+            own_times = events.times[rows[piece]]
+            keys.append(events.items[rows[piece]] * np.int64(len(copies)) + phase)
+            times.append(own_times)
+            credible_times = own_times.clip(period.start, period.end)
+            starts[phase] = credible_times.min(initial=starts[phase])
+            stops[phase] = credible_times.max(initial=stops[phase])
+    timeline = Timeline.of(keys.finish(), times.finish(), events.n_items * len(copies))
+    counts = np.diff(timeline.starts).reshape(events.n_items, len(copies))
     return Phases(counts, timeline, starts, stops)
+
+
+def _time_buckets(events: Events, period: Period) -> list[np.ndarray]:
+    """The rows in each of TIME_BUCKETS equal stretches of the period."""
+    bucket_length = (period.end - period.start) // TIME_BUCKETS + 1
+    rows = [disk.GrowingArray() for _ in range(TIME_BUCKETS)]
+    for piece in disk.pieces(len(events)):
+        buckets = (events.times[piece].clip(period.start, period.end) - period.start) // bucket_length
+        for bucket, own_rows in enumerate(rows):
+            own_rows.append(piece.start + np.flatnonzero(buckets == bucket))
+    return [own_rows.finish() for own_rows in rows]
 
 
 def _phase_of_queries(batch: Batch) -> np.ndarray:

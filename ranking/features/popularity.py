@@ -1,9 +1,12 @@
 """How often a candidate is chosen: overall, lately and, in a contest, after the query."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from datamodules.events import Arrays
+from datamodules.events import Arrays, Events
 from datamodules.options import TIME
+from datamodules.utils import disk
 from ranking.features.archive import Archive, Timeline
 from ranking.features.registry import Batch, feature
 
@@ -64,27 +67,52 @@ def later_popularity(batch: Batch) -> Arrays:
 
 def _followed(archive: Archive) -> Timeline:
     """By item, the times at which another event followed one of its own in a sequence."""
-    events = archive.events
-    rows = np.flatnonzero(events.ages)
-    return Timeline.of(events.items[rows], events.times[rows + 1], events.n_items)
+
+    def find(events: Events) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.flatnonzero(events.ages)
+        return events.items[rows], events.times[rows + 1]
+
+    return _timeline_of(archive.events, find)
 
 
 def _first_in_sequence(archive: Archive) -> Timeline:
     """By item, the times at which it entered a sequence."""
-    events = archive.events
-    pairs = events.owners * events.n_items + events.items  # of a sequence and an item
-    _, rows = np.unique(pairs, return_index=True)
-    return Timeline.of(events.items[rows], events.times[rows], events.n_items)
+
+    def find(events: Events) -> tuple[np.ndarray, np.ndarray]:
+        pairs = events.owners * events.n_items + events.items  # of a sequence and an item
+        _, rows = np.unique(pairs, return_index=True)
+        return events.items[rows], events.times[rows]
+
+    return _timeline_of(archive.events, find)
+
+
+def _timeline_of(events: Events, find: Callable[[Events], tuple[np.ndarray, np.ndarray]]) -> Timeline:
+    """The timeline of the items and times that `find` gives for each piece of the events."""
+    items = disk.GrowingArray()
+    times = disk.GrowingArray()
+    for sequences in disk.whole_sequences(events.offsets):
+        found_items, found_times = find(events.take(sequences))
+        items.append(found_items)
+        times.append(found_times)
+    return Timeline.of(items.finish(), times.finish(), events.n_items)
 
 
 def _item_statistics(archive: Archive) -> Arrays:
     """The columns of `popularity` by item, over the whole archive."""
     events = archive.events
-    counts = events.counts.clip(min=1)
-    following = events.ages
-    lengths = np.repeat(events.lengths, events.lengths)
-    per_event = {"ending": following == 0, "lateness": 1 - following / lengths, "company": np.log(lengths)}
-    columns = {name: np.bincount(events.items, values, events.n_items) / counts for name, values in per_event.items()}
+    sums: dict[str, np.ndarray] = {}
+    for sequences in disk.whole_sequences(events.offsets):
+        piece = events.take(sequences)
+        for name, values in _places_in_sequence(piece).items():
+            sums[name] = sums.get(name, 0) + np.bincount(piece.items, values, events.n_items)
+    columns = {name: total / events.counts.clip(min=1) for name, total in sums.items()}
     columns["count"] = events.counts
     columns["loyalty"] = events.counts / archive.occurrences.sequence_counts().clip(min=1)
     return {name: values.astype(np.float32) for name, values in columns.items()}
+
+
+def _places_in_sequence(events: Events) -> Arrays:
+    """For each event: whether it ends its sequence, how late in it it stands, and how long that is."""
+    following = events.ages
+    lengths = np.repeat(events.lengths, events.lengths)
+    return {"ending": following == 0, "lateness": 1 - following / lengths, "company": np.log(lengths)}

@@ -5,7 +5,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from datamodules.events import Arrays
-from datamodules.utils.arrays import offsets_of, positions_in
+from datamodules.utils import disk
+from datamodules.utils.arrays import positions_in
+from datamodules.utils.distinct import numbered
 from ranking.features.archive import Archive, Timeline
 from ranking.features.registry import Batch, feature
 
@@ -22,8 +24,9 @@ class Shares(NamedTuple):
     @classmethod
     def of(cls, archive: Archive, name: str) -> Self:
         events = archive.events
-        values, codes = np.unique(events.columns[name], return_inverse=True)
-        pairs, places = np.unique(codes * events.n_items + events.items, return_inverse=True)
+        values, codes = numbered(events.columns[name])
+        event_pairs = (codes[piece] * events.n_items + events.items[piece] for piece in disk.pieces(len(events)))
+        pairs, places = numbered(disk.joined(event_pairs))
         return cls(values, pairs, Timeline.of(places, events.times, len(pairs)))
 
     def compare(self, batch: Batch, values: np.ndarray) -> np.ndarray:
@@ -42,10 +45,15 @@ class Means(NamedTuple):
 
     @classmethod
     def of(cls, archive: Archive, name: str) -> Self:
-        values = archive.events.columns[name][archive.occurrences.rows]
-        given = np.isfinite(values)
-        running_sums = np.cumsum(np.where(given, values, 0), dtype=np.float64)
-        return cls(np.append(0, running_sums), offsets_of(given))
+        rows = archive.occurrences.rows
+        sums = disk.zeros(len(rows) + 1, np.float64)
+        sizes = disk.zeros(len(rows) + 1, np.int64)
+        for piece in disk.pieces(len(rows)):
+            values = archive.events.columns[name][rows[piece]]
+            given = np.isfinite(values)
+            sums[1:][piece] = np.where(given, values, 0)
+            sizes[1:][piece] = given
+        return cls(np.cumsum(sums, out=sums), np.cumsum(sizes, out=sizes))
 
     def compare(self, batch: Batch, values: np.ndarray) -> np.ndarray:
         """Each candidate's mean, minus its query's value."""
