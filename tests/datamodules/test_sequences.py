@@ -8,7 +8,10 @@ import pytest
 import torch
 
 from datamodules.batches import make_batch
+from datamodules.errors import UsageError
+from datamodules.events import Events
 from datamodules.layout import splitter_of
+from datamodules.network_inputs import shards
 from datamodules.network_inputs.options import InputOptions
 from datamodules.network_inputs.packing import PADDING, Packing, Windows
 from datamodules.network_inputs.recipes import recipes
@@ -48,6 +51,42 @@ def test_devices_share_one_global_batch(objective):
     assert not len(shares[-1].targets)
     assert torch.equal(torch.cat([share.targets for share in shares]).sort().values, whole.targets.sort().values)
     assert not torch.equal(data.step(2, 2).batch.tokens, whole.batch.tokens)
+
+
+def test_inputs_made_in_pieces_equal_those_made_whole(request):
+    def inputs():
+        data = SequenceDataModule(TRIPS.take(slice(600)), OPTIONS.model_copy(update={"user_embedding": True}))
+        return [data.shape, data.encoder.arrays, data.encoded, data.step(1, 2).batch.tokens.numpy()]
+
+    whole = inputs()
+    request.getfixturevalue("small_pieces")
+    np.testing.assert_equal(inputs(), whole)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_an_epoch_in_shards_shows_every_event_once_and_its_steps_can_be_made_in_any_order(reverse, monkeypatch):
+    monkeypatch.setattr(shards, "EVENTS_PER_SHARD", 500)
+    events = Events.from_lists(np.arange(3000).reshape(-1, 5), 3000)  # each event has an item of its own
+    data = SequenceDataModule(events, InputOptions(batch_size=64, reverse=reverse))
+
+    def tokens(epoch, indices):
+        return {index: data.step(epoch, index).batch.tokens.flatten().tolist() for index in indices}
+
+    first, second = tokens(0, range(data.n_steps)), tokens(1, range(data.n_steps))
+    shown = [item for item in range(3000) if item % 5 != 4] + [item for item in range(3000) if reverse and item % 5]
+    assert sorted(sum(first.values(), [])) == sorted(sum(second.values(), [])) == sorted(shown)
+    assert data.n_steps == 6 * data.steps_per_shard
+    assert [step[0] // 500 for step in first.values()] != [step[0] // 500 for step in second.values()]
+    assert tokens(0, reversed(range(data.n_steps))) == first
+
+
+def test_shards_with_nothing_to_predict_are_left_out(monkeypatch):
+    monkeypatch.setattr(shards, "EVENTS_PER_SHARD", 4)
+    singles = [[item] for item in range(20)]
+    data = SequenceDataModule(Events.from_lists([*singles, [], [1, 2]], 20), InputOptions())
+    assert data.n_steps == 1 and data.step(0, 0).targets.tolist() == [2]
+    with pytest.raises(UsageError, match="no sequence has two events"):
+        SequenceDataModule(Events.from_lists(singles, 20), InputOptions())
 
 
 def test_reversal_is_for_trips_and_stays_in_its_fold():

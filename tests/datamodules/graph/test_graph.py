@@ -14,7 +14,7 @@ def edges_of(graph):
     return dict(zip(map(tuple, graph.edge_index.T.tolist()), graph.edge_weight.tolist(), strict=True))
 
 
-def test_edge_weights_follow_their_formula():
+def test_edge_weights_follow_their_formula(small_pieces):
     events, expected = random_events(0), defaultdict(float)
     for start, stop in pairwise(events.offsets):
         for (i, early), (j, late) in pairwise(zip(events.items[start:stop], events.times[start:stop], strict=True)):

@@ -9,8 +9,9 @@ from datamodules.contests.kdd.clicks import read_kdd
 from datamodules.contests.kdd.phases import split_clicks
 from datamodules.events import Events, Queries
 from datamodules.options import Column
+from datamodules.reading import read_log
 from datamodules.validation.splits import hold_out_last
-from ranking.features.archive import Archive, Period
+from ranking.features.archive import Archive, Period, Timeline
 from ranking.features.co_occurrence import pair_statistics
 from ranking.features.registry import Batch, compute, find
 from ranking.features.similarity import cosine_summaries
@@ -82,6 +83,42 @@ def test_pair_statistics_equal_their_formulas():
         assert set(expected) == set(found)
         for name, values in expected.items():
             np.testing.assert_allclose(found[name][query], values, rtol=1e-4, err_msg=name)
+
+
+def test_pair_statistics_hold_where_sequences_compete_for_slots():
+    """The sequences that the query reads lie scattered among many more than there are slots."""
+    random = np.random.default_rng(0)
+    pairs = [random.integers(10, size=2) if random.random() < 0.03 else [10] for _ in range(25_000)]
+    events, history = Events.from_lists(pairs, 11), Events.from_lists([range(10)] * 2, 11)
+    moments, history = np.full(2, 9), replace(history, keys=np.array([-1, -2]))
+    found = pair_statistics(Archive(events, Period.of(events)), history, every_item(2, 11), moments, moments, False)
+    expected = plain_pairs(events.take(np.flatnonzero(events.lengths > 1)), np.arange(10), 9, 9, 1)
+    for name, values in found.items():
+        np.testing.assert_allclose(values, [expected[name]] * 2, rtol=1e-4, err_msg=name)
+
+
+def test_the_indexes_equal_plain_sorts(small_pieces):
+    events = random_events(0)
+    events = replace(events, times=events.times // 50)  # so that many are equal
+    archive, rows = Archive(events, Period.of(events)), np.lexsort((events.times, events.items))
+    np.testing.assert_array_equal(archive.occurrences.rows, rows)
+    np.testing.assert_array_equal(archive.occurrences.owners, events.owners[rows])
+    np.testing.assert_equal(Timeline.of(events.items, events.times, events.n_items), archive.timeline)
+    np.testing.assert_array_equal(archive.timeline.times, events.times[rows])
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_features_from_indexes_built_in_pieces_equal_those_built_whole(bare, request):
+    trips = read_log(None).events.take(slice(300))
+    prices = np.where(trips.items % 7, trips.times % 11, np.nan).astype(np.float32)
+    schema = trips.schema.model_copy(update={"columns": trips.schema.columns | {"price": Column(kind="numeric")}})
+    events = replace(trips, schema=schema, columns={**trips.columns, "price": prices})
+    queries = hold_out_last(events)[1].queries.take(slice(9))
+    names = ["popularity", "recent_popularity", "phase_popularity", "co_occurrence", "timing", "side_columns"]
+    whole = columns_of(names, events, queries.bare() if bare else queries)
+    request.getfixturevalue("small_pieces")
+    for name, values in columns_of(names, events, queries.bare() if bare else queries).items():
+        np.testing.assert_allclose(values, whole[name], rtol=1e-6, err_msg=name)
 
 
 def test_cosine_summaries_equal_their_formulas():

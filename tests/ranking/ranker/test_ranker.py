@@ -67,6 +67,13 @@ def test_other_boosters_reuse_the_sources_and_the_rows(tmp_path):
     assert "timing.pause" in model.state.columns
 
 
+def test_a_ranker_fitted_and_loaded_in_pieces_equals_one_fitted_whole(tmp_path, request):
+    whole = fit(tmp_path / "whole").top_k(FOLD.held_out.queries, 10)
+    request.getfixturevalue("small_pieces")
+    key = fit(tmp_path / "pieces").key
+    np.testing.assert_equal(Store(tmp_path / "pieces" / "stages").load(key).top_k(FOLD.held_out.queries, 10), whole)
+
+
 def test_levels_add_training_queries_up_to_the_cap(tmp_path):
     one, two, capped = (
         fit(tmp_path, {"sampling.levels": levels, "sampling.queries": most}).state.training_queries
