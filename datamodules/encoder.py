@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -150,9 +151,8 @@ class Encoder:
         return fields
 
     def _encoded(self, items: np.ndarray, raw: Arrays) -> Encoded:
-        pieces = list(disk.pieces(len(items)))
         features = {
-            feature.name: disk.joined(self._inputs(feature, raw[feature.name][piece]) for piece in pieces)
+            feature.name: disk.piecewise(partial(self._inputs, feature), raw[feature.name])
             for feature in self.shape.features
         }
         return Encoded(disk.taken(self.tokens, items), features)

@@ -73,10 +73,13 @@ class Context(Protocol):
         If its time does not last for one epoch, it raises `OutOfTime`. A `refit` never does: what follows counts on it.
         """
 
-    def remember(self, name: str, inputs: list[str], compute: Callable[[], tuple[Arrays, bool]]) -> Arrays:
+    def remember(
+        self, name: str, inputs: list[str], compute: Callable[[], tuple[Arrays, bool]], keep: bool = True
+    ) -> Arrays:
         """The arrays of a stage that is not a model, computed once for these fingerprints of its inputs.
 
         `compute` also says whether they are whole. Those that the deadline cut short are not kept.
+        Without `keep`, the others last only until the command has finished.
         """
 
     def train(self, module: "LightningModule", data: "LightningDataModule", **options: Any) -> float:

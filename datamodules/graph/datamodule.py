@@ -11,7 +11,6 @@ from torch_geometric.utils import coalesce
 
 from datamodules.events import Events
 from datamodules.graph.walks import Walker
-from datamodules.utils import disk
 
 BACKWARD = 0.8
 POPULARITY_CAP = 3.0
@@ -28,8 +27,8 @@ def item_graph(events: Events, weighted: bool, time_scale: float = np.inf) -> Da
     """
     edges = torch.empty((2, 0), dtype=torch.long)
     weights = torch.empty(0, dtype=torch.double)
-    for sequences in disk.whole_sequences(events.offsets):
-        more_edges, more_weights = _links(events.take(sequences), events.counts, time_scale)
+    for piece in events.pieces():
+        more_edges, more_weights = _links(piece, events.counts, time_scale)
         edges = torch.cat([edges, torch.from_numpy(more_edges)], dim=1)
         weights = torch.cat([weights, torch.from_numpy(more_weights)])
         edges, weights = coalesce(edges, weights, events.n_items)

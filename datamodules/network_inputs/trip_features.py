@@ -11,7 +11,6 @@ from datamodules.clock import DAY
 from datamodules.events import Events
 from datamodules.network_inputs.options import InputOptions
 from datamodules.options import TIME, USER
-from datamodules.utils import disk
 from datamodules.utils.hashing import hash64
 from datamodules.vocabulary import NO_ITEM
 
@@ -29,8 +28,7 @@ class TripView:
 
     def pieces(self) -> Iterator["TripView"]:
         """The same trips, as many at a time as fit in memory."""
-        for trips in disk.whole_sequences(self.events.offsets):
-            yield TripView(self.events.take(trips), self.options)
+        return (TripView(piece, self.options) for piece in self.events.pieces())
 
     @cached_property
     def day(self) -> np.ndarray:

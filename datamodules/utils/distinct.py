@@ -15,4 +15,4 @@ def distinct_values(values: np.ndarray) -> np.ndarray:
 def numbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values, and each value's place among them."""
     distinct = distinct_values(values)
-    return distinct, disk.joined(np.searchsorted(distinct, values[piece]) for piece in disk.pieces(len(values)))
+    return distinct, disk.places_in(distinct, values)

@@ -197,9 +197,9 @@ class _Fit:
         if job.cut_short:
             job.give_notice("The time limit cut the training short.")
         job.store.save(final)
-        job.store.keep_only({final.key, *job.used})
-
         metrics = scores | self._description(final)
+        job.store.keep_only({final.key, *job.worth_keeping})
+
         if self.tracker:
             overall = {f"overall/{name}": value for name, value in metrics.items() if isinstance(value, float)}
             self.tracker.summarise(overall, every_run=True)

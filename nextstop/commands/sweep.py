@@ -99,7 +99,7 @@ def sweep(
         write_text(folder / "trials.csv", as_csv(study.table()))
         write_text(folder / SWEEP_RESULTS, json.dumps(results, indent=1))
         if study.is_idle:  # the same command on another machine may still be using the trials' stages
-            job.store.keep_only(set(job.used))
+            job.store.keep_only(job.worth_keeping)
     with tracking(settings.wandb, plan.name, folder) as tracker:
         if tracker:
             tracker.start("winner", winner.without_metadata().model_dump(mode="json"))

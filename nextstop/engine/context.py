@@ -107,10 +107,14 @@ class FitContext:
         model.key = self.key if is_complete else self._cut_short_key
         return model
 
-    def remember(self, name: str, inputs: list[str], compute: Callable[[], tuple[Arrays, bool]]) -> Arrays:
+    def remember(
+        self, name: str, inputs: list[str], compute: Callable[[], tuple[Arrays, bool]], keep: bool = True
+    ) -> Arrays:
         key = self._key_of(name, *inputs)
         stage = f"{self.stage}/{name}"
         store = self.job.store
+        if not keep:
+            self.job.passing.add(key)
         if store.fetch(key):
             self._announce_reuse(key, stage)
             self.job.used.setdefault(key, stage)

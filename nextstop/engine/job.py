@@ -27,8 +27,15 @@ class Job:
     """The key of every stage so far, with its name."""
     cut_short: dict[str, str] = field(default_factory=dict)
     """Maps the key of a stage that the deadline cut short to the key it is stored under, which no later job reuses."""
+    passing: set[str] = field(default_factory=set)
+    """The keys of stages that serve only until the command has finished."""
     notices: list[str] = field(default_factory=list)
     """Messages on where the fit fell short of its spec."""
+
+    @property
+    def worth_keeping(self) -> set[str]:
+        """The keys of the stages that a later command should find."""
+        return self.used.keys() - self.passing - set(self.cut_short.values())
 
     def give_notice(self, message: str) -> None:
         """Shows the message now, and keeps it for the leaderboard and the report."""

@@ -13,7 +13,7 @@ from datamodules.options import TIME
 from datamodules.utils import disk
 from datamodules.utils.arrays import ABSENT, offsets_of, positions_in, spans
 from datamodules.utils.search import first_at_least
-from datamodules.utils.threads import in_threads, kernel
+from datamodules.utils.threads import kernel
 from ranking.retrievers.occurrences import Occurrences
 
 Derived = TypeVar("Derived")
@@ -55,7 +55,8 @@ class Timeline(NamedTuple):
         for piece in disk.pieces(len(keys)):
             counts += np.bincount(keys[piece], minlength=n_keys)
         timeline = cls(offsets_of(counts), disk.zeros(len(times), times.dtype))
-        _fill(timeline, keys, times)
+        _deal(timeline, keys, times)
+        _sort_by_time(timeline)
         return timeline
 
     def before(self, keys: np.ndarray, moments: np.ndarray) -> np.ndarray:
@@ -120,13 +121,13 @@ class Archive:
         """The events by item, oldest first."""
         index = Occurrences.of(self.events)
         if self.events.timed:
-            in_threads(lambda start, stop: _sort_by_time(index, start, stop), self.events.n_items, grain=1024)
+            _sort_by_time(_timeline_of(index), index.rows, index.owners)
         return index
 
     @cached_property
     def timeline(self) -> Timeline:
         """The times of each item's events."""
-        return Timeline(self.occurrences.starts, disk.taken(self.events.times, self.occurrences.rows))
+        return _timeline_of(self.occurrences)
 
     @cached_property
     def groups(self) -> QueryGroups:
@@ -161,30 +162,28 @@ class Archive:
         return replace(history, items=items, times=times, offsets=offsets, columns={})
 
 
+def _timeline_of(index: Occurrences) -> Timeline:
+    return Timeline(index.starts, disk.taken(index.times, index.rows))
+
+
+def _sort_by_time(timeline: Timeline, *companions: np.ndarray) -> None:
+    """Sorts each key's times in place, and moves the entries of the `companions` with them. Ties keep their order."""
+    for keys in disk.whole_sequences(timeline.starts):
+        bounds = timeline.starts[keys.start : keys.stop + 1]
+        entries = slice(bounds[0], bounds[-1])
+        entry_keys = np.arange(len(bounds) - 1).repeat(np.diff(bounds))
+        order = np.lexsort((timeline.times[entries], entry_keys))
+        for values in (timeline.times, *companions):
+            values[entries] = values[entries][order]
+
+
 @kernel
-def _fill(timeline: Timeline, keys: np.ndarray, times: np.ndarray) -> None:
-    """Deals the times out to their keys, and sorts each key's."""
+def _deal(timeline: Timeline, keys: np.ndarray, times: np.ndarray) -> None:
+    """Enters each time at the next free place of its key."""
     next_free = timeline.starts.copy()
     for row in range(len(keys)):
         timeline.times[next_free[keys[row]]] = times[row]
         next_free[keys[row]] += 1
-    for key in range(len(timeline.starts) - 1):
-        if timeline.starts[key + 1] - timeline.starts[key] > 1:
-            timeline.times[timeline.starts[key] : timeline.starts[key + 1]].sort()
-
-
-@kernel
-def _sort_by_time(index: Occurrences, start: int, stop: int) -> None:
-    """Sorts the entries of each item from `start` to `stop`. Those of one time keep their order."""
-    for item in range(start, stop):
-        rows = index.rows[index.starts[item] : index.starts[item + 1]]
-        owners = index.owners[index.starts[item] : index.starts[item + 1]]
-        order = np.argsort(index.times[rows], kind="mergesort")
-        old_rows = rows.copy()
-        old_owners = owners.copy()
-        for place in range(len(order)):  # a loop, as assigning a slice takes seconds to compile
-            rows[place] = old_rows[order[place]]
-            owners[place] = old_owners[order[place]]
 
 
 @kernel

@@ -90,8 +90,7 @@ def _timeline_of(events: Events, find: Callable[[Events], tuple[np.ndarray, np.n
     """The timeline of the items and times that `find` gives for each piece of the events."""
     items = disk.GrowingArray()
     times = disk.GrowingArray()
-    for sequences in disk.whole_sequences(events.offsets):
-        found_items, found_times = find(events.take(sequences))
+    for found_items, found_times in map(find, events.pieces()):
         items.append(found_items)
         times.append(found_times)
     return Timeline.of(items.finish(), times.finish(), events.n_items)
@@ -101,8 +100,7 @@ def _item_statistics(archive: Archive) -> Arrays:
     """The columns of `popularity` by item, over the whole archive."""
     events = archive.events
     sums: dict[str, np.ndarray] = {}
-    for sequences in disk.whole_sequences(events.offsets):
-        piece = events.take(sequences)
+    for piece in events.pieces():
         for name, values in _places_in_sequence(piece).items():
             sums[name] = sums.get(name, 0) + np.bincount(piece.items, values, events.n_items)
     columns = {name: total / events.counts.clip(min=1) for name, total in sums.items()}

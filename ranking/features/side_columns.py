@@ -25,8 +25,7 @@ class Shares(NamedTuple):
     def of(cls, archive: Archive, name: str) -> Self:
         events = archive.events
         values, codes = numbered(events.columns[name])
-        event_pairs = (codes[piece] * events.n_items + events.items[piece] for piece in disk.pieces(len(events)))
-        pairs, places = numbered(disk.joined(event_pairs))
+        pairs, places = numbered(disk.piecewise(lambda code, item: code * events.n_items + item, codes, events.items))
         return cls(values, pairs, Timeline.of(places, events.times, len(pairs)))
 
     def compare(self, batch: Batch, values: np.ndarray) -> np.ndarray:

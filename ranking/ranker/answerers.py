@@ -6,6 +6,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
+from datamodules.event_files import read_events, write_events
 from datamodules.events import Events, Queries
 from datamodules.vocabulary import NO_ITEM
 from ranking.boosters.ensemble import BoosterEnsemble
@@ -19,7 +20,9 @@ from zoo.config import ModelConfig
 from zoo.contract import Model
 from zoo.topk import Catalogue, Ranking
 
-EVENTS_FILE = "events.safetensors"
+EVENTS_FOLDER = "events"
+EARLIER_EVENTS_FILE = "events.safetensors"
+"""Where earlier releases kept a ranker's events."""
 
 
 class Answerer(Protocol):
@@ -91,14 +94,14 @@ class BoostedAnswerer:
         return (prefers | set(self.state.fields)) - self.needs()
 
     def save(self, folder: Path) -> None:
-        self.pipeline.archive.events.save(folder / EVENTS_FILE)
+        write_events(self.pipeline.archive.events, folder / EVENTS_FOLDER)
         self.ensemble.save(folder)
 
     @classmethod
     def load(
         cls, folder: Path, config: RankerConfig, state: RankerState, sources: dict[str, Model], repeats: bool
     ) -> Self:
-        archive = _archive_of(Events.load(folder / EVENTS_FILE), state.period)
+        archive = _archive_of(_saved_events(folder), state.period)
         pipeline = RankingPipeline(config, sources, archive, repeats)
         return cls(pipeline, BoosterEnsemble.load(config, state.columns, folder), state)
 
@@ -118,6 +121,11 @@ class BoostedAnswerer:
         scores = np.hstack([candidates.scores, behind])
         items, scores = filtered.best(queries.history, items, scores, k)
         return Ranking(items, np.where(items == NO_ITEM, scores, scores.clip(min=self.floor)))
+
+
+def _saved_events(folder: Path) -> Events:
+    earlier_file = folder / EARLIER_EVENTS_FILE
+    return Events.load(earlier_file) if earlier_file.exists() else read_events(folder / EVENTS_FOLDER)
 
 
 def _archive_of(events: Events, period: Period | None) -> Archive:

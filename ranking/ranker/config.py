@@ -60,6 +60,8 @@ class Sampling(Options):
     """Weight of a query whose target is rare: seen no more often than the median target."""
     bare_share: Share = 0.1
     """Of the queries of a log with times, so many are cut down to their items, so that the ranker can do without."""
+    keep_rows: bool = True
+    """Leave the rows in the finished run, for `--overwrite` to reuse. A row takes four bytes for each column."""
 
 
 class Adjustment(Options):

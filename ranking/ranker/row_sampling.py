@@ -37,7 +37,8 @@ class RowSampler:
 
         Rows depend on no booster, so they are a stage of their own: trying other boosters does not make them again.
         """
-        arrays = self.context.remember("training rows", self._inputs(held_out), lambda: self._compute(held_out))
+        keep = self.pipeline.config.sampling.keep_rows
+        arrays = self.context.remember("training rows", self._inputs(held_out), lambda: self._compute(held_out), keep)
         return TrainingRows.of(arrays), Counter(section("tally", arrays))
 
     def sample(
@@ -74,7 +75,7 @@ class RowSampler:
         ]
         return [
             pipeline.config.model_dump_json(include={"candidates", "features", "contest"}),
-            pipeline.config.sampling.model_dump_json(exclude={"rare_weight", "levels", "queries"}),
+            pipeline.config.sampling.model_dump_json(exclude={"rare_weight", "levels", "queries", "keep_rows"}),
             *sources,
             f"{self.medians} {pipeline.archive.period}",
             pipeline.archive.events.fingerprint,

@@ -20,6 +20,9 @@ from zoo.budget import Budget, Shares
 from zoo.config import ModelConfig
 from zoo.contract import Context, Model
 
+INNER_QUERIES = 500_000
+"""The first inner fold keeps so many of its queries, or more if `sampling.queries` needs them."""
+
 
 @dataclass(frozen=True)
 class SampledRows:
@@ -101,7 +104,8 @@ class InnerStage:
 
 def fit_inner_stage(config: RankerConfig, events: Events, context: Context) -> InnerStage:
     """Holds out the queries that the boosters will learn from, and fits the sources on the rest."""
-    fold = context.ranker_fold(events, config.sampling.queries + MAX_VALIDATION_QUERIES + ENOUGH_VALIDATION_QUERIES)
+    n_needed = config.sampling.queries + MAX_VALIDATION_QUERIES + ENOUGH_VALIDATION_QUERIES
+    fold = context.ranker_fold(events, max(n_needed, INNER_QUERIES))
     log_has = {None: True, "content": bool(events.content), "times": events.timed}
     configs = {name: source.model for name, source in config.sources.items() if source and log_has[source.needs]}
     sources_stop_early = any(source.needs_validation for source in configs.values())

@@ -25,8 +25,8 @@ class Occurrences(NamedTuple):
     times: np.ndarray
 
     @classmethod
-    def of(cls, events: Events, order: np.ndarray | None = None) -> "Occurrences":
-        """Each item's events stand in the log's order, or in the one given."""
+    def of(cls, events: Events) -> "Occurrences":
+        """Each item's events stand in the log's order."""
         starts = offsets_of(events.counts)
         rows = disk.zeros(len(events), np.int64)
         owners = disk.zeros(len(events), np.int32)
@@ -34,7 +34,7 @@ class Occurrences(NamedTuple):
         log_owners = events.owners
         next_free = starts.copy()
         for piece in disk.pieces(len(events)):
-            _enter(index, np.arange(piece.start, piece.stop) if order is None else order[piece], log_owners, next_free)
+            _enter(index, np.arange(piece.start, piece.stop), log_owners, next_free)
         return index
 
     def sequence_counts(self) -> np.ndarray:

@@ -24,7 +24,7 @@ features:
   taste: true
   repeats: true
   side_columns: true
-sampling: {negatives: 40, queries: 60000}
+sampling: {negatives: 40, queries: 60000, keep_rows: false}
 boosters:
   catboost: {library: catboost, objective: softmax, trees: 500, learning_rate: 0.08}
   lightgbm: {library: lightgbm, objective: softmax, trees: 200, leaf_rows: 100, feature_share: 0.4, l2: 20}

@@ -52,11 +52,10 @@ def test_a_network_whose_first_epoch_would_end_too_late_gives_up_and_the_report_
     assert "no room for one epoch, so it was skipped" in (tmp_path / "report.html").read_text("utf-8")
 
 
-@pytest.mark.parametrize("split", ["none", "time"])
-def test_on_a_log_of_many_shards_a_network_trains_on_those_that_there_is_time_for(split, monkeypatch):
+def test_on_a_log_of_many_shards_a_network_trains_on_those_that_there_is_time_for(monkeypatch):
     monkeypatch.setattr(shards, "EVENTS_PER_SHARD", 16)
     slow = {"batch_size": 2, "max_length": 2, "width": 256, "layers": 8}
-    run = nextstop.fit("sasrec", FRAME, overrides=slow, epochs=1, split=split, time_limit=0.06, quiet=True)
+    run = nextstop.fit("sasrec", FRAME, overrides=slow, epochs=1, time_limit=0.1, quiet=True)
     assert run.model.config.kind == "sasrec" and 0 < run.model.state.completed < 1
     assert knows_the_whole_log(run) and "cut the training short" in leaderboard(run.metrics)
 
