@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 from scipy.special import softmax
 
+from datamodules.utils import disk
 from ranking.boosters.libraries import LIBRARIES, Booster, BoosterData
 from ranking.boosters.training_rows import TrainingRows
 from ranking.features.registry import as_matrix
@@ -147,6 +148,6 @@ def _booster_data(sample: TrainingRows, columns: list[str], rare_weight: float) 
     # Centred so that scores of zero give the share of targets, which is where a binary objective should start.
     rows_per_target = np.exp(sample.logit_offsets, dtype=np.float64).sum() / labels.sum()
     logit_offsets = sample.logit_offsets - np.log(rows_per_target)
-    matrix = as_matrix(sample.columns, columns, labels.shape).T
+    matrix = disk.joined(as_matrix(sample.columns, [name], labels.shape) for name in columns).T
     weights = np.where(sample.rare, rare_weight, 1.0)
     return BoosterData(matrix, labels.astype(np.float32), sample.bounds, weights, logit_offsets)
