@@ -30,7 +30,7 @@ class Shares:
     SEARCH = 0.5
     """The rest is kept for its refit."""
     FIRST_EPOCH_TRIAL = 0.25
-    """After this much, a network whose first epoch would end too late gives up, and leaves the rest to others."""
+    """After this much, a network whose first epoch (or shard, on a large log) would end too late gives up."""
 
     # Item CF
     EMBEDDINGS = 0.9

@@ -44,7 +44,7 @@ class FitContext:
     """The fingerprint of the code, which is part of `key`."""
     validation: HeldOut | None = None
     refit: bool = False
-    """Whether this fit must finish an epoch, even past the deadline."""
+    """Whether this fit must finish an epoch, or a shard of a large log, even past the deadline."""
     shortfalls: list[str] = field(default_factory=list)
     """The stages within this fit that the deadline cut short or skipped."""
 

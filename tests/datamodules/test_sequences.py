@@ -1,6 +1,7 @@
 """Packing, batches, reversal and the trip features."""
 
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -74,7 +75,7 @@ def test_an_epoch_in_shards_shows_every_event_once_and_its_steps_can_be_made_in_
 
     first, second = tokens(0, range(data.n_steps)), tokens(1, range(data.n_steps))
     shown = [item for item in range(3000) if item % 5 != 4] + [item for item in range(3000) if reverse and item % 5]
-    assert sorted(sum(first.values(), [])) == sorted(sum(second.values(), [])) == sorted(shown)
+    assert sorted(chain(*first.values())) == sorted(chain(*second.values())) == sorted(shown)
     assert data.n_steps == 6 * data.steps_per_shard
     assert [step[0] // 500 for step in first.values()] != [step[0] // 500 for step in second.values()]
     assert tokens(0, reversed(range(data.n_steps))) == first

@@ -110,6 +110,15 @@ class FragileConfig(PopularityConfig):
     kind: str = "fragile"
 
 
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_finished_run_keeps_the_training_rows_only_if_asked(keep):
+    overrides = {"sources.sasrec": None, "sources.xlnet": None, "sampling.keep_rows": keep}
+    overrides |= {"boosters.catboost.trees": 2, "boosters.lightgbm.trees": 2}
+    run = nextstop.fit("auto", FRAME, overrides=overrides, split="none", quiet=True)
+    assert any(run.path.glob("stages/*/arrays.safetensors")) == keep
+    assert "fit/item_cf (inner 1)" in run.record.stages
+
+
 @pytest.mark.parametrize("fault", [torch.OutOfMemoryError("CUDA out of memory"), MemoryError(), ImportError("a")])
 def test_a_stage_that_cannot_be_loaded_just_now_is_kept(fault, tmp_path, monkeypatch):
     (tmp_path / "spec.yaml").write_text("kind: fragile")

@@ -32,6 +32,7 @@ def test_the_time_limit_is_kept():
     started = time.time()
     run = nextstop.fit("sasrec", FRAME, epochs=100_000, time_limit=0.1, quiet=True)
     assert time.time() - started < 15 and run.model.state.completed < 0.1
+    assert "validation" in run.metrics["seconds"] and "validation" not in run.record.stages  # no fit could reuse it
     assert knows_the_whole_log(run) and "cut the training short" in leaderboard(run.metrics)
 
 
