@@ -1,6 +1,5 @@
 """The events of a log by item: the index that counting goes through."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -26,33 +25,22 @@ class Occurrences(NamedTuple):
     times: np.ndarray
 
     @classmethod
-    def of(cls, events: Events, order: np.ndarray | None = None) -> "Occurrences":
-        """Each item's events stand in the log's order, or in the one given."""
+    def of(cls, events: Events) -> "Occurrences":
+        """Each item's events stand in the log's order."""
         starts = offsets_of(events.counts)
         dtype = np.int32 if len(events) < 2**31 else np.int64
         rows = disk.zeros(len(events), dtype)
         owners = disk.zeros(len(events), dtype)
         index = cls(starts, rows, owners, events.offsets, events.items, events.times)
         next_free = starts.copy()
-        for piece in _rows_with_owners(events, order):
-            _enter(index, *piece, next_free)
+        for piece in disk.whole_sequences(events.offsets):
+            log_rows = np.arange(events.offsets[piece.start], events.offsets[piece.stop])
+            _enter(index, log_rows, piece.start + events.view(piece).owners, next_free)
         return index
 
     def sequence_counts(self) -> np.ndarray:
         """The number of distinct sequences that hold each item."""
         return _count_sequences(self.offsets, self.items, len(self.starts) - 1)
-
-
-def _rows_with_owners(events: Events, order: np.ndarray | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Pieces of the rows in this order, or else in the log's, and the sequence of each row."""
-    if order is None:
-        for piece in disk.whole_sequences(events.offsets):
-            rows = np.arange(events.offsets[piece.start], events.offsets[piece.stop])
-            yield rows, piece.start + events.view(piece).owners
-    else:
-        owners = events.owners
-        for piece in disk.pieces(len(order)):
-            yield order[piece], owners[order[piece]]
 
 
 @kernel
