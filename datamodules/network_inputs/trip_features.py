@@ -1,6 +1,6 @@
 """The built-in trip features: a value for every event, forwards or backwards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
@@ -25,6 +25,10 @@ class TripView:
 
     events: Events
     options: InputOptions
+
+    def pieces(self) -> Iterator["TripView"]:
+        """The same trips, as many at a time as fit in memory."""
+        return (TripView(piece, self.options) for piece in self.events.pieces())
 
     @cached_property
     def day(self) -> np.ndarray:

@@ -44,7 +44,7 @@ class FitContext:
     """The fingerprint of the code, which is part of `key`."""
     validation: HeldOut | None = None
     refit: bool = False
-    """Whether this fit must finish an epoch, even past the deadline."""
+    """Whether this fit must finish an epoch, or a shard of a large log, even past the deadline."""
     shortfalls: list[str] = field(default_factory=list)
     """The stages within this fit that the deadline cut short or skipped."""
 
@@ -107,10 +107,14 @@ class FitContext:
         model.key = self.key if is_complete else self._cut_short_key
         return model
 
-    def remember(self, name: str, inputs: list[str], compute: Callable[[], tuple[Arrays, bool]]) -> Arrays:
+    def remember(
+        self, name: str, inputs: list[str], compute: Callable[[], tuple[Arrays, bool]], keep: bool = True
+    ) -> Arrays:
         key = self._key_of(name, *inputs)
         stage = f"{self.stage}/{name}"
         store = self.job.store
+        if not keep:
+            self.job.passing.add(key)
         if store.fetch(key):
             self._announce_reuse(key, stage)
             self.job.used.setdefault(key, stage)

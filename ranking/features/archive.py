@@ -10,6 +10,7 @@ import numpy as np
 from datamodules.events import Events, Queries
 from datamodules.layout import QueryGroups, layout_of
 from datamodules.options import TIME
+from datamodules.utils import disk
 from datamodules.utils.arrays import ABSENT, offsets_of, positions_in, spans
 from datamodules.utils.search import first_at_least
 from datamodules.utils.threads import kernel
@@ -50,9 +51,13 @@ class Timeline(NamedTuple):
 
     @classmethod
     def of(cls, keys: np.ndarray, times: np.ndarray, n_keys: int) -> Self:
-        starts = offsets_of(np.bincount(keys, minlength=n_keys))
-        by_key_then_time = np.lexsort((times, keys))
-        return cls(starts, times[by_key_then_time])
+        counts = np.zeros(n_keys, np.int64)
+        for piece in disk.pieces(len(keys)):
+            counts += np.bincount(keys[piece], minlength=n_keys)
+        timeline = cls(offsets_of(counts), disk.zeros(len(times), times.dtype))
+        _deal(timeline, keys, times)
+        _sort_by_time(timeline)
+        return timeline
 
     def before(self, keys: np.ndarray, moments: np.ndarray) -> np.ndarray:
         """How often each key of a row occurs before the row's moment."""
@@ -114,13 +119,15 @@ class Archive:
     @cached_property
     def occurrences(self) -> Occurrences:
         """The events by item, oldest first."""
-        order = np.argsort(self.events.times, kind="stable") if self.events.timed else None
-        return Occurrences.of(self.events, order)
+        index = Occurrences.of(self.events)
+        if self.events.timed:
+            _sort_by_time(_timeline_of(index), index.rows, index.owners)
+        return index
 
     @cached_property
     def timeline(self) -> Timeline:
         """The times of each item's events."""
-        return Timeline(self.occurrences.starts, self.events.times[self.occurrences.rows])
+        return _timeline_of(self.occurrences)
 
     @cached_property
     def groups(self) -> QueryGroups:
@@ -153,6 +160,30 @@ class Archive:
         items[history_rows] = history.items
         times[history_rows] = history.times
         return replace(history, items=items, times=times, offsets=offsets, columns={})
+
+
+def _timeline_of(index: Occurrences) -> Timeline:
+    return Timeline(index.starts, disk.taken(index.times, index.rows))
+
+
+def _sort_by_time(timeline: Timeline, *companions: np.ndarray) -> None:
+    """Sorts each key's times in place, and moves the entries of the `companions` with them. Ties keep their order."""
+    for keys in disk.whole_sequences(timeline.starts):
+        bounds = timeline.starts[keys.start : keys.stop + 1]
+        entries = slice(bounds[0], bounds[-1])
+        entry_keys = np.arange(len(bounds) - 1).repeat(np.diff(bounds))
+        order = np.lexsort((timeline.times[entries], entry_keys))
+        for values in (timeline.times, *companions):
+            values[entries] = values[entries][order]
+
+
+@kernel
+def _deal(timeline: Timeline, keys: np.ndarray, times: np.ndarray) -> None:
+    """Enters each time at the next free place of its key."""
+    next_free = timeline.starts.copy()
+    for row in range(len(keys)):
+        timeline.times[next_free[keys[row]]] = times[row]
+        next_free[keys[row]] += 1
 
 
 @kernel

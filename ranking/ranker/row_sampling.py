@@ -37,7 +37,8 @@ class RowSampler:
 
         Rows depend on no booster, so they are a stage of their own: trying other boosters does not make them again.
         """
-        arrays = self.context.remember("training rows", self._inputs(held_out), lambda: self._compute(held_out))
+        keep = self.pipeline.config.sampling.keep_rows
+        arrays = self.context.remember("training rows", self._inputs(held_out), lambda: self._compute(held_out), keep)
         return TrainingRows.of(arrays), Counter(section("tally", arrays))
 
     def sample(
@@ -60,7 +61,7 @@ class RowSampler:
             has_negatives = (items != NO_ITEM).sum(axis=1) > 1
             kept = np.flatnonzero((target_columns >= 0) & has_negatives)
             if len(kept):
-                parts += self._rows_with_features(piece.take(kept), items[kept], target_columns[kept], random)
+                parts.append(self._rows_with_features(piece.take(kept), items[kept], target_columns[kept], random))
             if budget.is_spent:
                 break
         return TrainingRows.join(parts), tally
@@ -74,7 +75,7 @@ class RowSampler:
         ]
         return [
             pipeline.config.model_dump_json(include={"candidates", "features", "contest"}),
-            pipeline.config.sampling.model_dump_json(exclude={"rare_weight", "levels", "queries"}),
+            pipeline.config.sampling.model_dump_json(exclude={"rare_weight", "levels", "queries", "keep_rows"}),
             *sources,
             f"{self.medians} {pipeline.archive.period}",
             pipeline.archive.events.fingerprint,
@@ -111,7 +112,7 @@ class RowSampler:
 
     def _rows_with_features(
         self, queries: Queries, items: np.ndarray, target_columns: np.ndarray, random: np.random.Generator
-    ) -> list[TrainingRows]:
+    ) -> TrainingRows:
         """The features of each query's target and drawn negatives."""
         pipeline = self.pipeline
         sampling = pipeline.config.sampling
@@ -128,7 +129,7 @@ class RowSampler:
             columns = compute(pipeline.features, batch)
             return _flattened(batch.items != NO_ITEM, columns, samples, probabilities[rows], has_rare_target[rows])
 
-        return in_batches(rows_of, *drawn.shape)
+        return TrainingRows.join(in_batches(rows_of, *drawn.shape))
 
 
 def _flattened(
