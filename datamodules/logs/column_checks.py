@@ -7,7 +7,7 @@ import pandas as pd
 
 from datamodules.errors import UsageError
 from datamodules.logs.event_rows import EventRows
-from datamodules.logs.ids import PLACEHOLDERS
+from datamodules.logs.ids import DOUBTFUL, PLACEHOLDERS
 from datamodules.options import DataOptions
 from datamodules.tables.column_roles import (
     CITIES,
@@ -26,7 +26,7 @@ from datamodules.tables.column_roles import (
     words_of,
 )
 from datamodules.tables.times import holds_dates
-from datamodules.tables.values import holds_lists, present, texts
+from datamodules.tables.values import Labels, holds_lists, texts
 
 MAX_PEOPLE = 4
 """A session with more is remarked on."""
@@ -34,6 +34,7 @@ CODE_WORDS = {"number", "num", "no", "code", "version", "isbn", "ean", "upc", "p
 """A column whose name ends so holds no dates, whatever its values look like."""
 FIRST_SESSION = r"\D*0*[01](?:\.0)?"
 """Such as 1, 0, s1 or session_001."""
+_NO_IDS = PLACEHOLDERS | DOUBTFUL | {""}
 
 
 def roles_by_name(head: pd.DataFrame, options: DataOptions) -> tuple[Roles, list[str]]:
@@ -67,8 +68,7 @@ def check_guesses(events: EventRows) -> list[str]:
         notes += _rival_items(head, roles)
     if events.has_lists and roles.item not in events.filtered_columns:
         _check_no_padding(head, roles.item)
-    apart, _ = with_sessions_apart(head, roles, may_ask=not options.sequence)
-    if not (options.sequence or options.user) and apart == roles:
+    if not (options.sequence or options.user) and len(roles.sequence) == 1:
         notes += _rival_sequences(head, roles)
     if not options.time:
         notes += _unused_dates(head, roles)
@@ -215,7 +215,6 @@ def _unused(head: pd.DataFrame, roles: Roles) -> list[str]:
 def _ids(head: pd.DataFrame, name: str) -> pd.Series:
     """A column of ids as categories, without anything that may stand for no id."""
     column = head[name]
-    codes, distinct = (texts(column) if isinstance(column.dtype, pd.ArrowDtype) else column).factorize()
-    written = present(pd.Series(distinct))
-    merged, ids = written.mask(written.isin(PLACEHOLDERS)).factorize()
-    return pd.Series(pd.Categorical.from_codes(np.append(merged, -1)[codes], ids))
+    codes, distinct = (column if column.dtype.kind in "iu" else texts(column)).factorize()
+    ids = Labels(codes, texts(pd.Series(distinct)).to_numpy(object)).without(_NO_IDS)
+    return pd.Series(pd.Categorical.from_codes(ids.codes, pd.Index(ids.texts, dtype=str), validate=False))

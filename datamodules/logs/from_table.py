@@ -69,12 +69,9 @@ def _event_rows(table: Table, request: LogRequest, options: DataOptions, notes: 
     if roles.times and not options.time_format:
         options = options.model_copy(update={"time_format": day_order(_column(table, roles.times[0]))})
     events = EventRows(table, roles, options, item_separator(table.head, roles, options, request.vocabulary))
-    if not request.is_queries:
-        notes += check_guesses(events)
-    events.roles, sharing = with_sessions_apart(
-        events.head, roles, may_ask=not (options.sequence or request.is_queries)
-    )
-    notes += sharing
+    may_ask = not (options.sequence or request.is_queries)
+    events.roles, sharing = with_sessions_apart(events.head, roles, may_ask)
+    notes += sharing if request.is_queries else [*check_guesses(events), *sharing]
     table.require([*events.roles.names, *events.filtered_columns])
     if TIME in request.columns and not roles.times:
         raise UsageError("The model needs the time of each event. Name its column with --time.")

@@ -14,7 +14,7 @@ from datamodules.clock import DAY, EDGE_SHARE, SECOND, STRAY_SHARE
 from datamodules.errors import UsageError, unknown
 from datamodules.options import DataOptions
 from datamodules.tables.part import as_array, as_column
-from datamodules.tables.values import bad_cell, holds_lists, not_a_number, present, try_numbers
+from datamodules.tables.values import NO_VALUE, bad_cell, not_a_number, present, text_of, try_numbers
 
 NO_TIME = np.iinfo(np.int64).min
 DURATIONS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": DAY}
@@ -103,9 +103,9 @@ def day_order(pieces: Iterable[pd.Series]) -> str | None:
     for piece in pieces:
         if not pd.api.types.is_string_dtype(piece.dtype):
             return None
-        written = present(piece.drop_duplicates()).dropna()
-        if len(written) and not written.str.contains(_SHORT_DATE).any():
+        if piece.notna().any() and not _share_like(piece, _SHORT_DATE):
             return None
+        written = present(piece.drop_duplicates()).dropna()
         with suppress(UsageError):  # `read_times` reports it, unless a later piece settles the order
             _, order = _year_first(written, None)
             if order:
@@ -115,19 +115,19 @@ def day_order(pieces: Iterable[pd.Series]) -> str | None:
 
 def holds_dates(column: pd.Series) -> bool:
     """Whether the column's first values are dates, or numbers that would be Unix times of 1995 to 2036."""
-    sample = column.dropna().head(100)
-    if not len(sample) or holds_lists(sample):
-        return False
-    if sample.dtype.kind == "M":
-        return True
-    written = present(sample).dropna()
-    return bool(len(written)) and bool(written.str.contains(_DATE_LIKE, case=False).mean() > 0.9)
+    return column.dtype.kind == "M" or _share_like(column, _DATE_LIKE) > 0.9
 
 
 def is_time_of_day(column: pd.Series) -> bool:
     """Whether the column's first values are all times without a date, such as 14:05."""
-    written = present(column.dropna().head(100)).dropna()
-    return len(written) > 0 and bool(written.str.fullmatch(_TIME_OF_DAY).all())
+    return _share_like(column, f"{_TIME_OF_DAY}$") == 1
+
+
+def _share_like(column: pd.Series, pattern: str) -> float:
+    """The share of the column's first values that start like the pattern."""
+    first = column.dropna().head(100).tolist()
+    written = [text for text in map(text_of, first) if text.lower() not in NO_VALUE]
+    return sum(bool(re.match(pattern, text, re.IGNORECASE)) for text in written) / max(len(written), 1)
 
 
 def times_of_day(column: pd.Series) -> np.ndarray:

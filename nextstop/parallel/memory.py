@@ -14,7 +14,7 @@ OUT_OF_MEMORY_WORDS = ("can't allocate memory", "CUDA error: out of memory", "CU
 
 def tune_process() -> None:
     """Tunes the garbage collector and malloc for speed. Only the toolkit's own processes call it."""
-    gc.set_threshold(100_000)  # importing torch makes a million objects, and no garbage
+    gc.set_threshold(1_000_000)  # importing torch makes a million objects, and no garbage
     atexit.register(gc.freeze)  # skips the garbage collection at exit
     # glibc hands a step's large temporaries back to the kernel, and the page faults cost more than the arithmetic.
     if platform.libc_ver()[0] == "glibc":
