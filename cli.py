@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import nextstop
 from datamodules.errors import UsageError
-from datamodules.options import DataOptions, Options
+from datamodules.options import DataOptions, Options, help_of
 from datamodules.utils.terminal import say, show
 from datamodules.utils.threads import using_threads
 from nextstop.output import text
@@ -293,7 +293,7 @@ def _add_group(parser: argparse.ArgumentParser, group: type[Options]) -> None:
         section.add_argument("--data", type=Path, action="append", metavar="PATH", help=meaning)
     for name, field in group.model_fields.items():
         action = "append" if field.default_factory is list else "store"
-        escaped_help = str(field.description).replace("%", "%%")
+        escaped_help = help_of(group)[name].replace("%", "%%")
         section.add_argument(flag_name(name), action=action, help=escaped_help)
 
 

@@ -1,5 +1,11 @@
 """What a user or a spec says about how a log is read."""
 
+import ast
+import inspect
+import textwrap
+from contextlib import suppress
+from functools import cache
+from itertools import pairwise
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -13,9 +19,21 @@ SplitName = Literal["time", "last", "folds", "none"]
 class Options(BaseModel):
     """Typed, immutable settings. An unknown key is an error, and a field's docstring is its help."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+@cache
+def help_of(group: type[BaseModel]) -> dict[str, str]:
+    """Each field's docstring. Pydantic could read these too, but would do so for every class at every start."""
+    texts = {}
+    for own in reversed(group.__mro__[: group.__mro__.index(BaseModel)]):
+        with suppress(OSError, TypeError):  # a class from a notebook may have no source
+            (definition,) = ast.parse(textwrap.dedent(inspect.getsource(own))).body
+            for field, below in pairwise(ast.iter_child_nodes(definition)):
+                match field, below:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        texts[name] = " ".join(text.split())
+    return {name: field.description or texts.get(name, "") for name, field in group.model_fields.items()}
 
 
 class Column(Options):

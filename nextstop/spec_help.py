@@ -6,16 +6,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from datamodules.errors import UsageError, unknown
+from datamodules.options import help_of
 from zoo.config import KINDS, ModelConfig
 
 
 def describe_options(options: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
     """The dotted key, value and help of every option of a config. The models inside it are only named."""
-    fields = {} if isinstance(options, dict) else type(options).model_fields
+    meanings = {} if isinstance(options, dict) else help_of(type(options))
     for name, value in dict(options).items():
         key = prefix + name
-        description = fields[name].description if fields else None
-        meaning = " ".join((description or "").split())
+        meaning = meanings.get(name, "")
         is_group = hasattr(value, "model_dump") or (isinstance(value, dict) and value)
         if isinstance(value, ModelConfig):
             yield key, f"<{value.kind}>", meaning

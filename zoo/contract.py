@@ -105,7 +105,7 @@ class State(BaseModel):
     A model with more to remember subclasses it, gives every field a default, and names it as its `state_type`.
     """
 
-    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
+    model_config = ConfigDict(defer_build=True)
 
     seconds: float = 0.0
     own_seconds: dict[str, float] = Field(default_factory=dict)

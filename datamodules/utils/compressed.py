@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from datamodules.utils import disk
 
 DICTIONARY = "dictionary"
-TRIAL_CELLS = 2**16
+TRIAL_CELLS = 2**14
 """The encodings of an array are compared on so many of its first values."""
 
 

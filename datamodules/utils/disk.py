@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 PIECE = 2**20
 """How many rows are worked on at a time."""
-MOST_IN_MEMORY = 2**24
+MOST_IN_MEMORY = 2**26
 """An array of more bytes goes to disk."""
 
 

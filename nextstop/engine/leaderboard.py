@@ -3,17 +3,17 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import combinations
+from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from datamodules.events import Fold, Queries
+from datamodules.events import Arrays, Fold, Queries
 from datamodules.layout import layout_of
 from datamodules.logs.log import Log
-from datamodules.utils import disk
 from datamodules.utils.compressed import write_compressed
 from datamodules.validation.metrics import CUT_OFFS, DEPTH, Metric, interval, ranks_of, score_interval, summarise
 from datamodules.validation.splits import sample
@@ -95,8 +95,13 @@ class Leaderboard:
 
         rank_columns = {f"rank:{name}": values.astype(np.float32) for name, values in ranks.items()}
         queries.assign(**rank_columns).to_parquet(folder / HELD_OUT_QUERIES, compression="zstd")
-        write_compressed(rankings[self.name]._asdict(), folder / HELD_OUT_LISTS)
+        with ThreadPoolExecutor(1) as beside:  # compressing takes as long as scoring, and needs no GIL
+            written = beside.submit(write_compressed, rankings[self.name]._asdict(), folder / HELD_OUT_LISTS)
+            summary = self._summary(queries, rankings, ranks)
+            written.result()
+        return summary
 
+    def _summary(self, queries: pd.DataFrame, rankings: dict[str, Ranking], ranks: Arrays) -> dict[str, Any]:
         main_gains = self.metric.gains(ranks[self.name])
         rows: dict[str, dict[str, Any]] = {}
         for name, ranking in rankings.items():
@@ -148,21 +153,11 @@ def _query_table(log: Log, fold: Fold, fold_number: int) -> pd.DataFrame:
     history = fold.held_out.queries.history
     newest = history.newest(SAVED_HISTORY_LENGTH)
     columns = {
-        "sequence_id": _sequence_ids(log, newest.keys),
+        "sequence_id": log.sequence_ids[log.events.keys.searchsorted(newest.keys)],
         "fold": fold_number,
         "target": fold.held_out.targets,
         "target_count": fold.visible.counts[fold.held_out.targets],
         "history_length": history.lengths,
-        "history": np.split(newest.items, newest.offsets[1:-1]),
+        "history": [newest.items[start:stop] for start, stop in pairwise(newest.offsets.tolist())],
     }
     return pd.DataFrame(columns)
-
-
-def _sequence_ids(log: Log, keys: np.ndarray) -> np.ndarray:
-    """The raw ids of the sequences with these keys. To take from all ids at once, Arrow may first copy them."""
-    rows = log.events.keys.searchsorted(keys)
-    ids = np.empty(len(rows), object)
-    for piece in disk.pieces(len(log.sequence_ids)):
-        within = (rows >= piece.start) & (rows < piece.stop)
-        ids[within] = log.sequence_ids[piece][rows[within] - piece.start]
-    return ids
