@@ -12,7 +12,7 @@ from zoo.config import KINDS, ModelConfig
 
 def describe_options(options: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
     """The dotted key, value and help of every option of a config. The models inside it are only named."""
-    meanings = {} if isinstance(options, dict) else help_of(type(options))
+    meanings = {} if isinstance(options, dict) else help_of(options.__class__)
     for name, value in dict(options).items():
         key = prefix + name
         meaning = meanings.get(name, "")
