@@ -151,7 +151,7 @@ def _remarks(head: pd.DataFrame, chosen: str, rivals: list[str], flag: str, coar
     return notes
 
 
-def with_sessions_apart(head: pd.DataFrame, roles: Roles, may_ask: bool) -> tuple[Roles, list[str]]:
+def with_sessions_apart(head: pd.DataFrame, roles: Roles, may_join: bool, may_ask: bool) -> tuple[Roles, list[str]]:
     """Joins the user to the session's id if sessions are numbered for each user. Other sharing is asked about."""
     session = roles.sequence[0]
     people = [name for name in _unused(head, roles) if normalised(name) in USERS]
@@ -165,7 +165,8 @@ def with_sessions_apart(head: pd.DataFrame, roles: Roles, may_ask: bool) -> tupl
     has_first = pd.Series(is_first[pairs["session"]], pairs.index).groupby(pairs["user"]).any()
     n_people = pairs.groupby("session")["user"].transform("nunique")
     both = f"{user},{session}"
-    if len(has_first) > 1 and has_first.mean() >= 0.8 and (n_people > 1).any() and 2 * len(pairs) > len(head):
+    most_start_at_one = len(has_first) > 1 and has_first.mean() >= 0.8
+    if may_join and most_start_at_one and (n_people > 1).any() and 2 * len(pairs) > len(head):
         note = f"{session!r} starts again for each {user!r}, so the two are joined, as by --sequence {both!r}."
         return replace(roles, sequence=[user, session]), [note]
     # Two users in one session may be a visitor who logged in, unless the sessions are small numbers.
@@ -194,7 +195,8 @@ def _unused_dates(head: pd.DataFrame, roles: Roles) -> list[str]:
     sequences = [_ids(head, name) for name in roles.sequence]
     moving = [name for name in dates if (_ids(head, name).groupby(sequences).nunique() > 1).any()]
     if moving and not holds_dates(head[roles.times[0]]):
-        raise UsageError(f"{moving[0]!r} holds dates. Pass --time '{moving[0]},{times}' to use both, or name one.")
+        flags = f"--time {times!r} to do without them, or --time '{moving[0]},{times}' to order by both"
+        raise UsageError(f"{moving[0]!r} holds dates. Pass {flags}.")
     n_times = len(head[roles.times].drop_duplicates())
     finer = [name for name in moving if head[name].nunique() > 2 * n_times]
     if finer:

@@ -11,6 +11,7 @@ from datamodules.tables.column_roles import Roles
 from datamodules.tables.conditions import Filter
 from datamodules.tables.nested import exploded, matches_lengths, split_lists
 from datamodules.tables.table import HEAD_SIZE, Table
+from datamodules.tables.times import holds_dates
 from datamodules.tables.values import holds_lists
 from datamodules.utils import disk
 
@@ -83,7 +84,8 @@ class EventRows:
             return {}
         lists = {item: separator}
         for name, column in head.loc[:, ~head.columns.duplicated(keep=False)].items():
-            own_separator = None if holds_lists(column) or name in self.roles.ids else separator
+            is_one_value = name in self.roles.ids or (separator == " " and holds_dates(column))  # a day and its hour
+            own_separator = None if holds_lists(column) or is_one_value else separator
             if name != item and matches_lengths(split_lists(column, own_separator) if own_separator else column, items):
                 lists[name] = own_separator
         return lists
@@ -101,5 +103,5 @@ class EventRows:
         lists = {name: separator for name, separator in self._lists.items() if name in piece}
         split = {name: split_lists(piece[name], separator) for name, separator in lists.items() if separator}
         item, *others = lists
-        rows, positions = exploded(piece.assign(**split), item, others)
+        rows, positions = exploded(piece.assign(**split), item, others, required=self.roles.names)
         return rows.assign(**{IN_LIST: positions})

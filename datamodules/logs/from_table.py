@@ -19,9 +19,8 @@ from datamodules.logs.request import LogRequest
 from datamodules.logs.rows import LogRows
 from datamodules.logs.scan import Scan, SideColumn
 from datamodules.options import TIME, DataOptions
-from datamodules.tables.column_roles import need
+from datamodules.tables.column_roles import Roles, need
 from datamodules.tables.part import as_column
-from datamodules.tables.sequence_lines import LINES
 from datamodules.tables.table import Table
 from datamodules.tables.text import about
 from datamodules.tables.times import day_order
@@ -33,7 +32,7 @@ def log_from_table(table: Table, request: LogRequest, no_items: frozenset[str] =
     """The log with its coming events still in it, for `finish` to take out. `no_items` are texts that name no item."""
     with about(request.label):
         options, passed_over = request.options_for(table.columns)
-        notes = [] if table.form == LINES else passed_over
+        notes = [] if table.is_lines else passed_over
         events = _event_rows(table, request, options, notes)
         roles = events.roles
         rows = _scan(events, request, no_items, notes).in_order()
@@ -53,7 +52,7 @@ def log_from_table(table: Table, request: LogRequest, no_items: frozenset[str] =
         sequence_ids=ids,
         queries=Queries(coded),
         query_ids=ids,
-        options=options if table.form == LINES else _options_to_remember(options, events, rows),
+        options=options if table.is_lines else _options_to_remember(options, roles, rows),
         name=request.name,
         notes=[*table.notes, *notes],
         form=table.form,
@@ -70,7 +69,9 @@ def _event_rows(table: Table, request: LogRequest, options: DataOptions, notes: 
         options = options.model_copy(update={"time_format": day_order(_column(table, roles.times[0]))})
     events = EventRows(table, roles, options, item_separator(table.head, roles, options, request.vocabulary))
     may_ask = not (options.sequence or request.is_queries)
-    events.roles, sharing = with_sessions_apart(events.head, roles, may_ask)
+    # A run knows its trained events by their sequences' ids, so its queries must get the same ones.
+    may_join = not (options.sequence and request.is_queries)
+    events.roles, sharing = with_sessions_apart(events.head, roles, may_join, may_ask)
     notes += sharing if request.is_queries else [*check_guesses(events), *sharing]
     table.require([*events.roles.names, *events.filtered_columns])
     if TIME in request.columns and not roles.times:
@@ -106,13 +107,11 @@ def _column(table: Table, name: str) -> Iterator[pd.Series]:
     return (piece[name] for piece in chain([table.head], table.pieces([name])))
 
 
-def _options_to_remember(options: DataOptions, events: EventRows, rows: LogRows) -> DataOptions:
+def _options_to_remember(options: DataOptions, roles: Roles, rows: LogRows) -> DataOptions:
     """The flags, plus what was guessed from the file. A Unix time's unit is left open, as its size tells it."""
-    roles = events.roles
     decided = {
         "sequence": None if options.session_gap and roles.user else ",".join(roles.sequence),
         "item": roles.item,
-        "item_separator": options.item_separator or events.separator,
         "user": roles.user,
         "time": ",".join(roles.times) or options.time,
         "time_format": rows.times.format or options.time_format,

@@ -36,11 +36,17 @@ def item_separator(head: pd.DataFrame, roles: Roles, options: DataOptions, vocab
 
     are_codes = texts(words.list.flatten()).str.contains(r"\d").all()
     one_row_each = not head[roles.sequence].astype(str).duplicated().any()
-    if are_literals or sum([is_named_so, are_codes, one_row_each]) >= 2 or (is_named_so and separator != " "):
-        return separator
     lengths = words.list.len()
-    may_be_baskets = are_codes and lengths.min() < lengths.max() > 3 and not cells.str.fullmatch(_LARGE_NUMBER).all()
-    if may_be_baskets or (one_row_each and len(cells) > 1 and lengths.max() > 2):
+    lengths_vary = lengths.min() < lengths.max()
+    if are_literals:
+        is_list = is_named_so or one_row_each or lengths_vary
+    else:
+        is_list = sum([is_named_so, are_codes, one_row_each]) >= 2 or (is_named_so and separator != " ")
+    if is_list:
+        return separator
+    may_be_baskets = are_codes and lengths_vary and lengths.max() > 3 and not cells.str.fullmatch(_LARGE_NUMBER).all()
+    may_be_histories = one_row_each and len(cells) > 1 and lengths.max() > 2
+    if may_be_baskets or may_be_histories or (are_literals and lengths.max() > 1):
         flag = "space" if separator == " " else repr(separator)
         raise UsageError(
             f"Is {cells.iloc[int(lengths.argmax())][:60]!r} in {roles.item!r} one item or several? "

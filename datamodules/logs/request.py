@@ -11,7 +11,7 @@ from datamodules.options import Column, DataOptions
 from datamodules.tables.column_roles import USERS, USUAL, find, flagged, names_in, time_names
 from datamodules.tables.conditions import Condition
 from datamodules.tables.nested import with_fields
-from datamodules.tables.sequence_lines import LINES, check_no_table
+from datamodules.tables.sequence_lines import check_no_table
 from datamodules.tables.sources import DataSource, label_of, paths_of
 from datamodules.tables.table import Table, open_table
 from datamodules.tables.text import about
@@ -72,7 +72,7 @@ class LogRequest:
             if table.numbered and not by_number:
                 advice = "Name the columns with --sequence, --item and --time, by number if there is no header."
                 raise table.no_header(advice)
-            if table.form == LINES and not self.is_queries:
+            if table.is_lines and not self.is_queries:
                 check_no_table(table.head)
         return table
 

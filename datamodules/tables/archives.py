@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from datamodules.errors import UsageError
 from datamodules.tables.sources import is_data, natural_order
+from datamodules.utils.disk import needing_room
 
 BLOCK = 2**22
 MAX_GROWTH = 100
@@ -105,6 +106,7 @@ def _holds_data(name: str) -> bool:
     return all(is_data(part) for part in PurePosixPath(name).parts if part != "..")
 
 
+@needing_room()
 def _copy(stream: IO[bytes], scratch: Path, count: Callable[[int], None]) -> Path:
     path = new_file(scratch)
     with path.open("wb") as copy:

@@ -69,7 +69,8 @@ class Condition(NamedTuple):
         if is_id or not len(written):
             return self._on_ids(written)
         number = self._number(options)
-        if number is None and holds_dates(written):
+        is_about_dates = holds_dates(pd.Series([self.value])) and bool(self.operator != "=" or options.time_format)
+        if number is None and (is_about_dates or holds_dates(written)):
             return self._on_times(written, options)
         numbers = _as_numbers(written, options.decimal)
         if number is not None and numbers is not None:

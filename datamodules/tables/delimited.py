@@ -92,7 +92,9 @@ class PlainText(NamedTuple):
         if "Expected Number of Columns" in message:
             return UsageError(f"{line} has more fields than the header. Put quotes around fields with a separator.")
         if "unterminated quote" in message:
-            return UsageError(f'{line} opens a quotation mark that is never closed. Within quotes, write " as "".')
+            return UsageError(
+                f'{line} opens a quotation mark that does not close at a field\'s end. Write a " within as "".'
+            )
         if "line size" in message.lower():
             return UsageError(f"{line} is longer than {MAX_LINE >> 20} MB.")
         return UsageError(f"This is not a table: {message.splitlines()[0]}")

@@ -21,6 +21,7 @@ from datamodules.tables.json_records import is_json, json_part
 from datamodules.tables.part import NoRows, Part, numbered_pieces
 from datamodules.tables.sequence_lines import lines_part
 from datamodules.tables.text import NOT_TEXT, blocks_of, open_text, with_line_feeds
+from datamodules.utils.disk import needing_room
 
 WORKBOOK_MARKS = (ZIP_MARK, b"\xd0\xcf\x11\xe0")
 SMALL_BYTES = 2**22
@@ -42,6 +43,7 @@ def file_part(path: Path, expected: Expected, scratch: Path) -> Part:
     return replace(part, is_small=path.stat().st_size <= SMALL_BYTES)
 
 
+@needing_room()
 def _text_part(path: Path, expected: Expected, copy: Path) -> Part:
     with open_text(path) as file:
         start = file.read(HEAD_CHARACTERS)

@@ -1,5 +1,6 @@
 """Several events in one row: nested records become columns, and lists become rows."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ from datamodules.utils.arrays import offsets_of
 LITERAL = r"(?s)\[[^][]*\]|\[['\"].*['\"]\]|\([^()]*,[^()]*\)|\{[^{}:]*,[^{}:]*\}"
 """A list, a tuple or a set, as a program prints it."""
 _WORD = r"""'([^']*)'|"([^"]*)"|([^\s,]+)"""
-_UNIT_SEPARATOR = "\x1f"
+_BETWEEN = "\x1f"
+"""Stands for every kind of separator, until the text is split."""
 
 
 class _Field(NamedTuple):
@@ -66,39 +68,49 @@ def split_lists(column: pd.Series, separator: str) -> pd.Series:
     if holds_records.any():
         raise bad_cell(column, holds_records, "is a list of records as text. Save the table as JSON Lines or Parquet.")
     written = written.mask(is_literal, written.str.slice(1, -1).str.strip())
-    if (is_literal & written.str.match("['\"]")).any():  # a text in quotes may hold the separator
-        written = written.mask(is_literal, written.str.findall(_WORD).map(_joined_words))
-        written = written.mask(~is_literal, written.str.replace(separator, _UNIT_SEPARATOR, regex=False))
-        separator = _UNIT_SEPARATOR
-    cells = as_array(written.mask(written == ""))
-    lists = pc.utf8_split_whitespace(cells) if separator == " " else pc.split_pattern(cells, separator)
+    if (is_literal & written.str.match("['\"]")).any():  # a text in quotes may hold a comma
+        within = written[is_literal].str.findall(_WORD).map(_joined_words)
+    else:
+        within = written[is_literal].str.replace(r"\s*,\s*" if separator == "," else r"[\s,]+", _BETWEEN, regex=True)
+    written = written.str.replace(r"\s+" if separator == " " else re.escape(separator), _BETWEEN, regex=True)
+    written[is_literal] = within.array
+    lists = pc.split_pattern(as_array(written.mask(written == "")), _BETWEEN)
     return pd.Series(as_column(lists), column.index, name=column.name)
 
 
 def _joined_words(found: list[tuple[str, ...]]) -> str:
-    return _UNIT_SEPARATOR.join(map("".join, found))
+    return _BETWEEN.join(map("".join, found))
 
 
-def exploded(piece: pd.DataFrame, item: str, lists: list[str]) -> tuple[pd.DataFrame, np.ndarray]:
+def exploded(
+    piece: pd.DataFrame, item: str, lists: list[str], required: Collection[str]
+) -> tuple[pd.DataFrame, np.ndarray]:
     """A row for each item in the lists of the column `item`, and each one's position in its list.
 
-    The columns in `lists` have a value for each item too. The others are repeated.
+    The columns in `lists` have a value for each item too, and the others are repeated. A list of another length gives
+    empty cells, or an error if its column is `required`.
     """
-    arrays = {name: _as_lists(piece[name]) for name in [item, *lists]}
-    lengths = _lengths(arrays[item])
-    for name in lists:
-        uneven = _lengths(arrays[name]) != lengths
-        if uneven.any():
-            raise bad_cell(piece[name], uneven, f"does not have one value for each item in {item!r}.")
+    lengths = _lengths(_as_lists(piece[item]))
     owners = np.repeat(np.arange(len(piece)), lengths)
-    rows = piece.drop(columns=list(arrays)).iloc[owners]
-    rows = rows.assign(**{name: as_column(values.flatten()) for name, values in arrays.items()})
-    return rows, np.arange(len(owners)) - (np.cumsum(lengths) - lengths)[owners]
+    positions = np.arange(len(owners)) - offsets_of(lengths)[owners]
+    rows = piece.drop(columns=[item, *lists]).iloc[owners]
+    for name in [item, *lists]:
+        values = _as_lists(piece[name])
+        uneven = _lengths(values) != lengths
+        if uneven.any() and name in required:
+            raise bad_cell(piece[name], uneven, f"does not have one value for each item in {item!r}.")
+        places = pa.array(offsets_of(_lengths(values))[owners] + positions, mask=uneven[owners])
+        rows[name] = as_column(values.flatten().take(places))
+    return rows, positions
 
 
 def matches_lengths(column: pd.Series, items: pd.Series) -> bool:
-    """Whether a column of lists has, in most rows, a value for each of the items."""
-    return holds_lists(column) and bool((_lengths(_as_lists(column)) == _lengths(_as_lists(items))).mean() > 0.9)
+    """Whether a column of lists has a value for each item, in most of the rows that have the most to tell."""
+    if not holds_lists(column):
+        return False
+    lengths = _lengths(_as_lists(items))
+    telling = lengths >= min(lengths.max(), 2)
+    return bool((_lengths(_as_lists(column)) == lengths)[telling].mean() > 0.9)
 
 
 def _fields(field: _Field) -> Iterator[_Field]:

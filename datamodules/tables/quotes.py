@@ -7,8 +7,8 @@ def with_regular_quotes(lines: str, separator: str, width: int) -> str:
     """Whole lines of a table with `width` columns, in which every field means what its writer meant."""
     between = re.escape(separator)
     opening = rf'"(?<![^{between}\n]")'  # a quote that starts a field
-    if re.search(rf'\\"[^{between}\n"]', lines):  # Spark writes \" for ""
-        lines = lines.replace('\\"', '""')
+    if '\\"' in lines and re.search(rf'{opening}[^"\n]*\\"[^{between}\n"]', lines):
+        lines = re.sub(rf'(?s){opening}((?:[^"\\]|\\.)*+)"', _without_backslashes, lines)
     if f"{separator}  " in lines:  # DuckDB allows one space before a quote
         lines = re.sub(rf'{between}  +"(?!")', f'{separator}"', lines)
     if separator == "\t":
@@ -16,6 +16,11 @@ def with_regular_quotes(lines: str, separator: str, width: int) -> str:
     padding = "" if separator == " " else " *"
     partly_quoted = rf'{opening}[^"{between}\n]+"{padding}[^"{between}\n ][^{between}\n]*'  # as in "Jaws" Returns
     return re.sub(partly_quoted, lambda field: _quoted(field[0]), lines)
+
+
+def _without_backslashes(field: re.Match[str]) -> str:
+    """A field in which a backslash escapes quotes and backslashes, as Spark writes it."""
+    return _quoted(re.sub(r'\\(["\\])', r"\1", field[1]))
 
 
 def _closed(field: re.Match[str], width: int) -> str:

@@ -13,6 +13,8 @@ from datamodules.errors import UsageError
 
 _NO_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|changelog|synthetic)\b(\.(txt|md|rst|html|pdf))?$", re.IGNORECASE)
 """The start of a name that a folder's reader passes over."""
+RUN_MARKERS = ("run.json", "study.json")
+"""A folder with one of these holds a run or a sweep, which may lie beside its data."""
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -87,5 +89,6 @@ def _walk(folder: Path) -> Iterator[Path]:
     if (folder / "_delta_log").is_dir():
         raise UsageError(f"{folder} is a Delta table, whose files hold deleted rows too. Export it, or pass a frame.")
     for path in folder.iterdir():
-        if is_data(path.name):
+        is_run = path.suffix == ".partial" or any((path / name).is_file() for name in RUN_MARKERS)
+        if is_data(path.name) and not is_run:
             yield from _walk(path) if path.is_dir() else [path]

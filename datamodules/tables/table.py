@@ -19,6 +19,7 @@ from datamodules.tables.files import file_part
 from datamodules.tables.frames import arrow_part, frame_part
 from datamodules.tables.headers import HEAD_ROWS, Expected
 from datamodules.tables.part import NoRows, Part, is_list_type, plain_type
+from datamodules.tables.sequence_lines import LINES
 from datamodules.tables.sources import DataSource, files_in, is_frame, partitions_of, paths_of
 from datamodules.tables.text import about
 from datamodules.tables.values import text_of
@@ -43,6 +44,11 @@ class Table:
     def form(self) -> str:
         forms = " and ".join(dict.fromkeys(part.form for part in self.parts))
         return forms if len(self.parts) == 1 else f"{len(self.parts):,} files, {forms}"
+
+    @property
+    def is_lines(self) -> bool:
+        """Whether it was made of lines `id item item ...`."""
+        return all(part.form == LINES for part in self.parts)
 
     @property
     def numbered(self) -> bool:

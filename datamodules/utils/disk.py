@@ -3,18 +3,36 @@
 The system keeps such an array in its cache while there is room, and its file is gone once the array is.
 """
 
+import errno
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import IO, Literal
 
 import numpy as np
 import numpy.typing as npt
 
+from datamodules.errors import UsageError
+
 PIECE = 2**20
 """How many rows are worked on at a time."""
 MOST_IN_MEMORY = 2**26
 """An array of more bytes goes to disk."""
+
+
+@contextmanager
+def needing_room() -> Iterator[None]:
+    """Turns a full disk into a message that says which one it is."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
+            raise
+        folder = tempfile.gettempdir()
+        raise UsageError(
+            f"{folder} has no room for temporary files. Free some, or set TMPDIR to another disk."
+        ) from None
 
 
 class GrowingArray:
@@ -43,6 +61,7 @@ class GrowingArray:
         self._spill()
         return _mapped(self._file, (self._n_rows, *first.shape[1:]), first.dtype)
 
+    @needing_room()
     def _spill(self) -> None:
         self._file = self._file or _temporary_file()
         self._file.writelines(np.ascontiguousarray(piece).data for piece in self._held)
@@ -99,7 +118,8 @@ def zeros(n_rows: int, dtype: npt.DTypeLike, row_shape: tuple[int, ...] = ()) ->
     # The zeros are written out, so that a full disk is an error now and not a crash later.
     file = _temporary_file()
     block = bytes(PIECE)
-    file.writelines(block[: piece.stop - piece.start] for piece in pieces(n_bytes))
+    with needing_room():
+        file.writelines(block[: piece.stop - piece.start] for piece in pieces(n_bytes))
     return _mapped(file, (n_rows, *row_shape), dtype)
 
 
@@ -149,6 +169,7 @@ def _temporary_file() -> IO[bytes]:
     return tempfile.TemporaryFile(prefix="nextstop-")
 
 
+@needing_room()
 def _mapped(file: IO[bytes], shape: tuple[int, ...], dtype: npt.DTypeLike) -> np.ndarray:
     with file:
         file.flush()

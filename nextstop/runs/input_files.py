@@ -4,12 +4,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from datamodules.layout import layouts
-from datamodules.tables.sources import files_in
-from nextstop.runs.folder import RECORD
+from datamodules.tables.sources import RUN_MARKERS, files_in
 from nextstop.runs.record import SEALED_FILES, SWEEP_RESULTS
 from zoo.checksums import CHECKSUMS
 
-IDENTIFYING_FILES = (RECORD, "study.json")
 RUN_FILES = (
     *SEALED_FILES,
     *(CHECKSUMS, "config.yaml"),
@@ -26,6 +24,6 @@ def files_of(sources: Iterable[str | Path]) -> Iterator[Path]:
 
 
 def _run_files(folder: Path) -> list[Path]:
-    if not any((folder / name).exists() for name in IDENTIFYING_FILES):
+    if not any((folder / name).exists() for name in RUN_MARKERS):
         return []
     return [path for pattern in RUN_FILES for path in folder.glob(pattern)]

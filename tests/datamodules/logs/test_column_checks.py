@@ -61,7 +61,7 @@ def test_dates_under_any_name_are_asked_about(dates):
     frame = FRAME.drop(columns="timestamp").assign(wann=dates)
     with pytest.raises(UsageError, match="Pass --time 'wann'"):
         read_log(frame)
-    with pytest.raises(UsageError, match=r"'wann' holds dates. Pass --time 'wann,step'"):
+    with pytest.raises(UsageError, match=r"'wann' holds dates.* --time 'wann,step'"):
         read_log(frame.assign(step=1))
     with pytest.raises(UsageError, match="'wann' has finer dates than 'date'"):
         read_log(frame.assign(date=DATES.dt.date))
@@ -117,10 +117,10 @@ def test_a_visitor_who_logs_in_keeps_one_session():
     assert sorted(read_log(frame).sequence_ids) == list("12345")
 
 
-def test_a_later_file_has_its_sessions_kept_apart_too():
+def test_a_later_file_keeps_the_runs_own_ids_and_is_told_of_shared_sessions():
     log = read_log(FRAME.rename(columns={"user_id": "session_id"}))
     later = read_log(FRAME.assign(session_id=1), log.options, vocabulary=log.vocabulary)
-    assert len(later.queries) == FRAME["user_id"].nunique()
+    assert list(later.query_ids) == ["1"] and "--sequence 'user_id,session_id'" in later.notes[0]
 
 
 def test_a_dislike_is_kept_by_its_zeros_and_one_label_settles_the_others():

@@ -104,3 +104,26 @@ def test_a_plain_item_column_beats_a_list_of_records():
     assert fingerprint(shown) == fingerprint(FRAME)
     assert list(read_log(shown, DataOptions(item="shown.item_id")).vocabulary.ids) == ["x"]
     assert fingerprint(NESTED, item="events.item_id") == fingerprint(FRAME)
+
+
+@pytest.mark.parametrize("baskets", [["7"] * 19 + ["7|8"], ["1 2", "3 4"], ["[7]"] * 19 + ["[7, 8]"]])
+def test_a_basket_shares_its_rows_time(baskets):
+    frame = pd.DataFrame({"user": range(len(baskets)), "item_ids": baskets, "date": "2024-05-01 09:30"})
+    events = read_log(frame).events
+    assert events.lengths.max() == 2 and set(events.times) == {pd.Timestamp("2024-05-01 09:30").value}
+
+
+def test_queries_may_write_their_lists_in_another_way():
+    log = read_log(pd.DataFrame({"user": [1, 2], "item": ["7 3 12", "3 7"]}))
+    for cell in ("[7, 3]", "7|3", "7 3"):
+        later = read_log(pd.DataFrame({"user": [1], "item": [cell]}), log.options, vocabulary=log.vocabulary)
+        assert log.vocabulary.ids[later.events.items].tolist() == ["7", "3"]
+
+
+def test_coordinates_are_not_split_unasked():
+    with pytest.raises(UsageError, match="--item-separator none"):
+        read_log(pd.DataFrame({"user": 1, "item": ["(3, 4)", "(3, 5)"]}))
+
+
+def test_an_unused_list_may_have_gaps():
+    assert fingerprint(LISTS.assign(type=[*LISTS["type"][:-1], ["view"]])) == fingerprint(FRAME)

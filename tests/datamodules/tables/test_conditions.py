@@ -107,3 +107,8 @@ def test_numbers_in_pieces_compare_as_pandas_does(tmp_path, small_pieces, sign):
     frame = pd.DataFrame({"user": 1, "item": [chr(0x4E00 + row) for row in range(500)], "price": prices})
     frame.to_csv(tmp_path / "log", index=False)
     assert kept(tmp_path / "log", f"price{sign}9.5") == "".join(frame["item"][getattr(operator, compare)(prices, 9.5)])
+
+
+def test_dates_in_a_pattern_compare_as_times():
+    frame = FRAME.assign(time=FRAME["time"].dt.strftime("%d%b%Y:%H:%M"))
+    assert len(read_log(frame, DataOptions(where=["time<2024-02-01"], time_format="%d%b%Y:%H:%M")).events) == 2

@@ -205,6 +205,8 @@ def test_cells_and_line_numbers_are_those_of_pythons_csv_module(tmp_path_factory
         ('user::item\n1::"a: b, c\n1::d\n', ['"a: b, c', "d"]),
         ('user\titem\n1\t"Open\n1\tb\n1\t12"\n', ['"Open', "b", '12"']),
         ('user,item\n1,"a \\"b\\", c"\n', ['a "b", c']),
+        ('user,item\n1,"12\\" pizza"\n1,"C:\\\\"\n', ['12" pizza', "C:\\"]),
+        ('user,item\n1,"C:\\"\n1,a\\"b\n', ["C:\\", 'a\\"b']),
         ('```json\n{"data": [{"user": 1, "item": "a"}, {"user": 1, "item": "b"}]}\n```', ["a", "b"]),
         ("user,item\r\n1,a\n1,b\r1,c", ["a", "b", "c"]),
         ("```csv\nuser,item\n1,a\n```\n", ["a"]),

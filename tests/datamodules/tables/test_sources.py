@@ -1,5 +1,7 @@
 """Several files as one log."""
 
+import subprocess
+import sys
 import uuid
 
 import pandas as pd
@@ -12,7 +14,7 @@ import cli
 import nextstop
 from datamodules.errors import UsageError
 from datamodules.reading import read_log
-from tests.support import clicks
+from tests.support import ROOT, clicks
 
 FRAME = clicks(120)
 WHOLE = read_log(FRAME).events.fingerprint
@@ -114,3 +116,15 @@ def test_whole_numbers_come_back_from_any_frame(convert):
     found = nextstop.fit("popularity", convert(numbers), split="none", quiet=True).recommend(convert(numbers), 1)
     assert len(found.merge(numbers[["item_id"]].drop_duplicates())) == len(found) == numbers["session_id"].nunique()
     assert set(found["sequence_id"]) == set(numbers["session_id"])
+
+
+def test_a_run_may_lie_beside_its_data(days):
+    folder = days[0].parent
+    nextstop.fit("popularity", folder, out=folder / "run", quiet=True)
+    assert read_log(folder).events.fingerprint == WHOLE
+
+
+def test_a_full_disk_is_named(days):
+    limited = f"ulimit -f 1; exec {sys.executable} {ROOT / 'cli.py'} inspect --data {days[0]}"
+    done = subprocess.run(["bash", "-c", limited], capture_output=True, text=True)
+    assert done.returncode == 2 and "set TMPDIR" in done.stderr
