@@ -2,30 +2,29 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias, TypeGuard, cast
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from datamodules.errors import UsageError, unknown
+from datamodules.errors import UsageError
 from datamodules.event_files import read_events
 from datamodules.events import HeldOut, Queries
-from datamodules.items.table import read_item_list
 from datamodules.layout import splitter_of
 from datamodules.logs.from_lists import queries_from_lists
 from datamodules.logs.log import Log
-from datamodules.options import TIME, DataOptions
+from datamodules.options import DataOptions
 from datamodules.reading import read_log
 from datamodules.results.id_types import first_exact, restored, type_named, type_of
 from datamodules.results.top_lists import TopLists
-from datamodules.tables.sources import DataSource, is_frame, paths_of
-from datamodules.tables.values import is_list, text_of
+from datamodules.tables.sources import DataSource, paths_of
+from datamodules.tables.values import text_of
 from datamodules.utils import disk
 from datamodules.utils.arrays import map_arrays, select
 from datamodules.utils.compressed import read_compressed
@@ -47,17 +46,27 @@ from nextstop.runs.record import (
     LOG_FOLDER,
     read_record,
 )
+from nextstop.runs.requests import (
+    Histories,
+    ItemList,
+    by_id,
+    check_fields,
+    check_keywords,
+    ids_in,
+    is_log,
+    refuse_table_flags,
+    tell_of_short_lists,
+    tell_of_unknown_items,
+    type_of_listed_items,
+    without_times,
+)
 from nextstop.runs.trained_events import sorted_hashes, was_trained
-from nextstop.settings import MAX_RECOMMENDATIONS, flag_name, parse_flags
+from nextstop.settings import MAX_RECOMMENDATIONS, parse_flags
 from nextstop.specs import register_kinds
 from zoo.checksums import verify
 from zoo.contract import Model
 from zoo.store import Store
 from zoo.topk import Ranking
-
-Histories = Sequence[Any] | Mapping[Any, Sequence[Any]]
-ItemList: TypeAlias = Iterable[Any] | Path | pd.DataFrame | None
-"""Item ids, a single one, or a file or a table of them."""
 
 
 def load(path: str | Path, plugins: Iterable[str | Path] = ()) -> "Run":
@@ -134,23 +143,23 @@ class Run:
 
         `data` is a DataFrame or a path; or one list of items, a list of such lists, or a mapping from ids to them.
         """
-        _check_keywords(flags, "k", "allowed", "excluded")
-        if _is_log(data):
+        check_keywords(flags, "k", "allowed", "excluded")
+        if is_log(data):
             log = self.read(data, flags, tell)
             queries = log.queries
             query_ids = log.query_ids
             query_type, item_type = log.sequence_type, log.item_type
         else:
-            _refuse_table_flags(flags)
-            histories = _by_id(cast(Histories, data))
+            refuse_table_flags(flags)
+            histories = by_id(cast(Histories, data))
             keys = list(histories) if isinstance(data, Mapping | pd.Series) else None
             queries = queries_from_lists(list(histories.values()), self.vocabulary, self.record.events, ids=keys)
-            query_type, item_type = type_of(keys or []), _type_of_listed_items(histories)
+            query_type, item_type = type_of(keys or []), type_of_listed_items(histories)
             query_ids = np.array(list(map(str if query_type is None else text_of, histories)), dtype=object)
         ranking = self.rank(queries, k, self.mask(allowed, excluded, tell))
-        _tell_of_unknown_items(queries, tell)
-        _tell_of_short_lists(ranking.items, k, tell)
-        inputs = [path.absolute() for path in (self.path, *(paths_of(data) if _is_log(data) else []))]
+        tell_of_unknown_items(queries, tell)
+        tell_of_short_lists(ranking.items, k, tell)
+        inputs = [path.absolute() for path in (self.path, *(paths_of(data) if is_log(data) else []))]
         inputs += [source.absolute() for source in (allowed, excluded) if isinstance(source, Path)]
         ids = pa.array(query_ids, pa.large_string())
         typed_items = self._typed_item_ids(item_type)
@@ -161,8 +170,8 @@ class Run:
         if not isinstance(k, int | np.integer) or not 1 <= k <= MAX_RECOMMENDATIONS:
             raise UsageError(f"k must be a whole number from 1 to {MAX_RECOMMENDATIONS:,}.")
         if queries.history.timed and queries.history.schema.clock != self.record.events.clock:
-            queries = _without_times(queries)  # the model cannot read times of another kind
-        _check_fields(queries, self.record.needs)
+            queries = without_times(queries)  # the model cannot read times of another kind
+        check_fields(queries, self.record.needs)
         queries = replace(queries, existing=self._existing)
         depth = min(int(k), len(self.vocabulary))
         pieces = map(queries.view, disk.pieces(len(queries), depth))
@@ -191,7 +200,7 @@ class Run:
         **flags: Any,
     ) -> dict[str, Any]:
         """Scores on the last event of each sequence. Targets that the run trained on are refused, or left out."""
-        _check_keywords(flags, "metric", "skip_trained")
+        check_keywords(flags, "metric", "skip_trained")
         log = self.read(data, flags, tell)
         chosen = Metric.parse(metric or self.metrics["metric"])
         held_out = self._new_targets(log, skip_trained)
@@ -274,7 +283,7 @@ class Run:
 
     def _known_codes(self, item_list: ItemList, name: str, tell: Callable[[str], None] | None) -> np.ndarray:
         """The codes of the listed items that the run knows. The user is told of the others."""
-        ids = _ids_in(item_list, name)
+        ids = ids_in(item_list, name)
         codes = self.vocabulary.encode(ids)
         unknown_rows = np.flatnonzero(codes == NO_ITEM)
         if tell and len(unknown_rows):
@@ -326,92 +335,3 @@ class Run:
                 raise
             message = f"Cannot load the run {self.path}: {error}".rstrip(".")
             raise UsageError(f"{message}. Is it damaged?") from error
-
-
-def _is_log(data: object) -> TypeGuard[DataSource | None]:
-    """Whether this is a table or its files. A list of texts is a history, so several files must be `Path`s."""
-    if isinstance(data, list | tuple):
-        return bool(data) and all(isinstance(entry, Path) for entry in data)
-    return data is None or isinstance(data, str | Path) or is_frame(data)
-
-
-def _check_keywords(flags: Mapping[str, Any], *own_keywords: str) -> None:
-    """Refuses a keyword that is no column flag. The hint may also name one of the method's `own_keywords`."""
-    for name in flags:
-        if name not in DataOptions.model_fields:
-            raise unknown("keyword", name, [*own_keywords, *DataOptions.model_fields])
-
-
-def _refuse_table_flags(flags: Mapping[str, Any]) -> None:
-    for name, value in flags.items():
-        if value is not None:
-            raise UsageError(f"{flag_name(name)} says how a table is read, and a list of items is none.")
-
-
-def _check_fields(queries: Queries, needs: list[str]) -> None:
-    """Refuses queries that lack a field that the model needs."""
-    history = queries.history
-    present = {*history.columns, *history.traits}
-    present |= {f"coming.{name}" for name in queries.coming}
-    if history.timed:
-        present.add(TIME)
-    missing = sorted(set(needs) - present)
-    if missing:
-        raise UsageError(
-            f"This run needs fields that the queries lack: {', '.join(missing)}. Give it data like its training "
-            "data, where `coming.` fields stand in a last row of each sequence that has no item."
-        )
-
-
-def _without_times(queries: Queries) -> Queries:
-    """The same queries, with only the order of their events."""
-    schema = queries.history.schema.model_copy(update={"clock": "none"})
-    history = replace(queries.history, schema=schema, times=queries.history.positions)
-    coming = {name: values for name, values in queries.coming.items() if name != TIME}
-    return Queries(history, coming)
-
-
-def _tell_of_unknown_items(queries: Queries, tell: Callable[[str], None]) -> None:
-    history = queries.history
-    n_known = history.piecewise(lambda piece: piece.count_each(piece.items != NO_ITEM))
-    n_skipped = len(history) - n_known.sum()
-    if n_skipped:
-        tell(f"Skipped {n_skipped:,} of {len(history):,} history items, which the run does not know.")
-    n_empty = len(queries) - np.count_nonzero(n_known)
-    if n_empty:
-        tell(f"{n_empty:,} of {len(queries):,} histories hold no known item, and get popular items.")
-
-
-def _tell_of_short_lists(items: np.ndarray, k: int, tell: Callable[[str], None]) -> None:
-    """An empty list has no row in the long form, so its query would otherwise vanish unnoticed."""
-    n_queries, width = items.shape
-    n_short = n_queries if width < k else np.count_nonzero(items[:, -1] == NO_ITEM)
-    if n_short:
-        n_empty = np.count_nonzero(items[:, 0] == NO_ITEM)
-        of_them = f", and {n_empty:,} of them empty" if n_empty else ""
-        tell(f"{n_short:,} of {n_queries:,} lists are shorter than {k:,}{of_them}: no other item may be offered.")
-
-
-def _type_of_listed_items(histories: Mapping[Any, Sequence[Any]]) -> pa.DataType | None:
-    """Lists of integers are answered with integers. Other lists say nothing of a type: any id may be given as text."""
-    items = [item for history in histories.values() for item in history]
-    are_integers = all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in items)
-    return pa.int64() if items and are_integers else None
-
-
-def _ids_in(given: ItemList, name: str) -> list[str]:
-    """The item ids as text. `name` is the argument's, for the error message."""
-    if isinstance(given, Path) or is_frame(given):
-        return read_item_list(given)
-    ids = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
-    if isinstance(given, Mapping) or any(is_list(item) or isinstance(item, bool | np.bool_) for item in ids):
-        raise UsageError(f"`{name}` takes one list of item ids, for all queries.")
-    return list(map(text_of, ids))
-
-
-def _by_id(histories: Histories) -> Mapping[Any, Sequence[Any]]:
-    """The histories as a mapping. Lists are numbered from 0, and a flat list is one history."""
-    if isinstance(histories, Mapping | pd.Series):
-        return dict(histories.items())
-    is_single = not len(histories) or np.isscalar(histories[0])
-    return dict(enumerate([histories] if is_single else histories))
