@@ -17,7 +17,7 @@ from datamodules.tables.times import read_gap
 from datamodules.utils import disk
 from datamodules.utils.arrays import spans
 from datamodules.utils.hashing import keys_of
-from datamodules.vocabulary import Vocabulary
+from datamodules.vocabulary import NO_ITEM, Vocabulary
 
 COMING = -2
 """The item code of a coming event, until `finish` takes it out."""
@@ -78,20 +78,26 @@ def without_gaps(rows: LogRows, notes: list[str]) -> LogRows:
     return rows.drop(disk.joined(gaps_in(*piece) for piece in rows.pieces()), "without an item", notes)
 
 
-def vocabulary_of(rows: LogRows) -> Vocabulary:
-    """Of the items that still have a row."""
-    has_row = np.zeros(len(rows.item_ids) + 1, bool)  # the last place takes the code -1
+def coded_items(rows: LogRows, vocabulary: Vocabulary | None) -> tuple[Vocabulary, np.ndarray]:
+    """A run's vocabulary, or else that of the items which still have a row, and the code of each of `item_ids`."""
+    if vocabulary is not None:
+        return vocabulary, vocabulary.encode(rows.item_ids)
+    has_row = np.zeros(len(rows.item_ids) + 1, bool)  # the last place takes the index -1
     for piece in disk.pieces(len(rows)):
         has_row[rows.items[piece]] = True
-    return Vocabulary.of(rows.item_ids[has_row[:-1]])
+    by_key = np.argsort(rows.item_keys)  # the order of every vocabulary
+    kept = by_key[has_row[by_key]]
+    codes = np.full(len(rows.item_ids), NO_ITEM, np.int32)
+    codes[kept] = np.arange(len(kept))
+    return Vocabulary(rows.item_ids[kept]), codes
 
 
-def to_events(rows: LogRows, vocabulary: Vocabulary, columns: Mapping[str, Column], trips: bool) -> Events:
-    """Sorted rows as events. A row without an item gets the code COMING."""
-    item_codes = np.append(vocabulary.encode(rows.item_ids), np.int32(COMING))  # a missing item's index is -1
+def to_events(rows: LogRows, codes: np.ndarray, n_items: int, columns: Mapping[str, Column], trips: bool) -> Events:
+    """Sorted rows as events, given the `codes` of their item ids. A row without an item gets the code COMING."""
+    item_codes = np.append(codes, np.int32(COMING))  # a missing item's index is -1
     first_rows = rows.offsets[:-1]
     return Events(
-        Schema(n_items=len(vocabulary), clock=rows.times.clock, trips=trips, columns=dict(columns)),
+        Schema(n_items=n_items, clock=rows.times.clock, trips=trips, columns=dict(columns)),
         items=disk.taken(item_codes, rows.items),
         times=rows.times.values,
         offsets=rows.offsets,

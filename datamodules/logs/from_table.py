@@ -7,7 +7,7 @@ import pandas as pd
 
 from datamodules.errors import UsageError
 from datamodules.events import Queries
-from datamodules.logs.build import cut_into_trips, to_events, vocabulary_of, without_gaps, without_strays
+from datamodules.logs.build import coded_items, cut_into_trips, to_events, without_gaps, without_strays
 from datamodules.logs.column_checks import check_guesses, roles_by_name, with_sessions_apart
 from datamodules.logs.duplicates import duplicates
 from datamodules.logs.event_rows import EventRows
@@ -43,8 +43,8 @@ def log_from_table(table: Table, request: LogRequest, no_items: frozenset[str] =
         if gap:
             rows = cut_into_trips(rows, gap)
         rows = without_gaps(rows, notes)
-        vocabulary = vocabulary_of(rows) if request.vocabulary is None else request.vocabulary
-        coded = to_events(rows, vocabulary, request.columns, trips=bool(gap) or roles.are_trips)
+        vocabulary, codes = coded_items(rows, request.vocabulary)
+        coded = to_events(rows, codes, len(vocabulary), request.columns, trips=bool(gap) or roles.are_trips)
     ids = as_column(taken_texts(rows.sequence_ids, disk.taken(rows.sequences, coded.first_rows)))
     return Log(
         coded,

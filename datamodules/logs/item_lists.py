@@ -24,8 +24,10 @@ def item_separator(head: pd.DataFrame, roles: Roles, options: DataOptions, vocab
         return {NO_SEPARATOR: None, "space": " "}.get(options.item_separator, options.item_separator)
     cells = texts(column)
     cells = cells[cells != ""]
+    if not cells.str.contains(r"[|;, \[]").any():
+        return None
     is_named_so = roles.item.endswith(":token_seq") or not LIST_WORDS.isdisjoint(words_of(roles.item)[-1:])
-    are_literals = len(cells) > 0 and cells.str.fullmatch(LITERAL).all()
+    are_literals = cells.str.fullmatch(LITERAL).all()
     within_literals = "," if cells.str.contains(",").any() else " "
     separator = within_literals if are_literals else _commonest_separator(cells)
     if separator is None:

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from datamodules.tables.database import sorted_order
 from datamodules.tables.times import Times
 from datamodules.tables.values import place_of
 from datamodules.utils import disk
-from datamodules.utils.threads import in_threads
+from datamodules.utils.threads import side_by_side
 
 
 class Places(NamedTuple):
@@ -54,6 +54,7 @@ class LogRows:
 
     sequence_ids: pa.LargeStringArray
     item_ids: np.ndarray
+    item_keys: np.ndarray
     places: Places
 
     def __len__(self) -> int:
@@ -62,7 +63,7 @@ class LogRows:
     def take(self, rows: np.ndarray) -> "LogRows":
         own = [self.keys, self.sequences, self.items, self.times.values, self.origins]
         arrays = [*own, *self.ties, *self.columns.values(), *([] if self.users is None else [self.users])]
-        taken = iter(in_threads(lambda index, _: disk.taken(arrays[index], rows), len(arrays), grain=1, most=1))
+        taken = iter(side_by_side(*(partial(disk.taken, values, rows) for values in arrays)))
         return replace(
             self,
             keys=next(taken),

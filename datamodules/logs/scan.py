@@ -19,6 +19,8 @@ from datamodules.tables.times import NO_TIME, Times, is_time_of_day, read_times,
 from datamodules.tables.values import Labels, bad_cell, labels, numbers, place_of, vectors
 from datamodules.utils.arrays import section
 from datamodules.utils.disk import GrowingArray
+from datamodules.utils.hashing import keys_of
+from datamodules.utils.threads import side_by_side
 
 
 @dataclass
@@ -59,7 +61,9 @@ class Scan:
         self.reads_coming_events = reads_coming_events
         self._arrays: dict[str, GrowingArray] = defaultdict(GrowingArray)
         self._sequence_ids = GrowingTexts()
-        self._item_codes: dict[str, int] = {}
+        self._item_ids: list[np.ndarray] = []
+        """Those that each piece was the first to have."""
+        self._item_keys = pd.Index([], np.int64)
         self._clock = Times(np.array([], np.int64), "none")
         """How the times are read."""
         self._is_clock_settled = False
@@ -72,8 +76,9 @@ class Scan:
     def add(self, piece: pd.DataFrame) -> None:
         roles = self.roles
         origins = self._note_places(piece.index)
-        sequences = ids_in(piece, roles.sequence)
-        items = ids_in(piece, [roles.item], self.no_items)
+        sequences, items = side_by_side(
+            lambda: ids_in(piece, roles.sequence), lambda: ids_in(piece, [roles.item], self.no_items)
+        )
         has_ids = (sequences.codes >= 0) & ((items.codes >= 0) | self.reads_coming_events)
         id_columns = " or ".join(map(repr, [*roles.sequence, roles.item]))
         self._tally(piece.index, ~has_ids, f"without a value in {id_columns}")
@@ -83,10 +88,10 @@ class Scan:
         piece = piece[rows]
         sequences = Labels(sequences.codes[rows], sequences.texts)
 
-        times, ties = self._read_order(piece)
+        keys, (times, ties) = side_by_side(sequences.keys, lambda: self._read_order(piece))
         arrays = {
             "origins": origins[rows],
-            "keys": sequences.keys(),
+            "keys": keys,
             "sequences": sequences.codes + np.int64(len(self._sequence_ids)),
             "items": self._codes_of(items.texts)[items.codes[rows]],
             "times": times,
@@ -95,7 +100,7 @@ class Scan:
         self._sequence_ids.append(pa.array(sequences.texts, pa.large_string()))
         if roles.user:
             people = ids_in(piece, [roles.user])
-            arrays["users"] = np.where(people.codes >= 0, people.keys(), arrays["keys"])  # else the sequence is its own
+            arrays["users"] = np.where(people.codes >= 0, people.keys(), keys)  # else the sequence is its own
         for name, side in self.sides.items():
             arrays[f"columns.{name}"] = side_column(piece[side.name], side.column, self.options, times, side.width)
 
@@ -111,11 +116,11 @@ class Scan:
             for reason, tally in self._tallies.items()
             if tally.n_dropped
         ]
-        if not self._item_codes:
+        if not len(self._item_keys):
             raise UsageError("No row has an item.")
         arrays = {name: array.finish() for name, array in self._arrays.items()}
         sequence_ids = self._sequence_ids.finish()
-        item_ids = np.array(list(self._item_codes), object)
+        item_ids = np.concatenate(self._item_ids)
         notes += notes_on(roles.sequence[-1], pd.Series(as_column(sequence_ids[:100_000])))
         notes += notes_on(roles.item, pd.Series(item_ids, dtype=str))
         notes += drops
@@ -130,6 +135,7 @@ class Scan:
             origins=arrays["origins"],
             sequence_ids=sequence_ids,
             item_ids=item_ids,
+            item_keys=self._item_keys.to_numpy(),
             places=Places(arrays["places"], self._piece_starts, self._units),
         )
 
@@ -151,8 +157,14 @@ class Scan:
 
     def _codes_of(self, ids: np.ndarray) -> np.ndarray:
         """Each id's code, which a new one gets now, and then -1 for a missing id."""
-        codes = self._item_codes
-        return np.array([*(codes.setdefault(text, len(codes)) for text in ids), -1], np.int32)
+        keys = keys_of(ids)
+        codes = self._item_keys.get_indexer(keys)
+        is_new = codes < 0
+        if is_new.any():
+            codes[is_new] = len(self._item_keys) + np.arange(is_new.sum())
+            self._item_keys = self._item_keys.append(pd.Index(keys[is_new]))
+            self._item_ids.append(ids[is_new])
+        return np.append(codes, -1).astype(np.int32)
 
     def _read_order(self, piece: pd.DataFrame) -> tuple[np.ndarray, list[np.ndarray]]:
         """The times and their tie-breakers. A time of day after a date is added to it."""

@@ -52,7 +52,7 @@ class PlainText(NamedTuple):
                 if separator not in UNQUOTED and '"' in block:
                     has_quotes = True
                     block = with_regular_quotes(block, separator, width)
-                if block.startswith("\n") or "\n\n" in block or "```" in block:
+                if block.startswith("\n") or "\n\n" in block or "`" in block:
                     block = _EMPTY_LINE.sub(" \n", block)  # DuckDB would skip them, and we could not count the lines
                 has_apostrophes |= "'" in block
                 n_lines += block.count("\n")

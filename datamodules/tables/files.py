@@ -24,7 +24,7 @@ from datamodules.tables.text import NOT_TEXT, blocks_of, open_text, with_line_fe
 from datamodules.utils.disk import needing_room
 
 WORKBOOK_MARKS = (ZIP_MARK, b"\xd0\xcf\x11\xe0")
-SMALL_BYTES = 2**22
+SMALL_BYTES = 2**24
 HEAD_LINES = 1000
 HEAD_CHARACTERS = 2**20
 MAX_HEADER_LENGTH = 100_000
@@ -40,7 +40,7 @@ def file_part(path: Path, expected: Expected, scratch: Path) -> Part:
         part = _workbook_part(path, expected)
     else:
         part = _text_part(path, expected, new_file(scratch))
-    return replace(part, is_small=path.stat().st_size <= SMALL_BYTES)
+    return replace(part, is_small=part.is_text and path.stat().st_size <= SMALL_BYTES)  # Parquet skips columns cheaply
 
 
 @needing_room()

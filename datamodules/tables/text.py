@@ -44,6 +44,8 @@ def open_text(path: Path) -> TextIO:
 
 def with_line_feeds(text: str) -> str:
     """The text with a line feed for every line end. A lone carriage return in a quoted field is none."""
+    if "\r" not in text:
+        return text
     text = text.replace("\r\n", "\n")
     if "\r" in text and '"' in text:
         return _QUOTED_OR_RETURN.sub(lambda found: found[1] or "\n", text)

@@ -89,3 +89,8 @@ def streamed(work: Callable[[int, int], Result], size: int, grain: int, most: in
             if len(ahead) > 4 * threads:
                 yield ahead.popleft().result()
         yield from (future.result() for future in ahead)
+
+
+def side_by_side(*jobs: Callable[[], Any]) -> list[Any]:
+    """The results of jobs that run on threads of their own, as far as there are cores."""
+    return in_threads(lambda number, _: jobs[number](), len(jobs), grain=1, most=1)

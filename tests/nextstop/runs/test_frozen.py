@@ -1,4 +1,4 @@
-"""A run and a study of format 1, on synthetic data. They are never made again: a later format needs a migration."""
+"""Runs and a study of each format, on synthetic data. They are never made again: a later format needs a migration."""
 
 import shutil
 import zipfile
@@ -17,8 +17,9 @@ from tests.support import ROOT
 @pytest.fixture(scope="module")
 def frozen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frozen")
-    with zipfile.ZipFile(ROOT / "tests" / "frozen" / "format-1.zip") as archive:
-        archive.extractall(folder)
+    for path in (ROOT / "tests" / "frozen").glob("format-*.zip"):
+        with zipfile.ZipFile(path) as archive:
+            archive.extractall(folder)
     return folder
 
 
@@ -61,3 +62,14 @@ def test_a_study_goes_on(frozen, tmp_path):
     nextstop.sweep(frozen / "swept.yaml", frozen / "clicks.csv", trials=4, out=study, quiet=True)
     after = pd.read_csv(study / "trials.csv")
     assert len(after) == 4 and after["score"][:3].tolist() == before["score"].tolist()
+
+
+def test_a_ranker_of_format_2_answers_in_its_own_type_and_knows_its_log(frozen):
+    run = nextstop.load(frozen / "numbers")
+    found = run.recommend(frozen / "numbers.parquet", k=3)
+    pd.testing.assert_frame_equal(
+        found, pd.read_csv(frozen / "numbers-expected.csv", dtype={"score": "float32"}), rtol=2e-2
+    )
+    assert len(run.held_out()[0]) == run.metrics["queries"]
+    with pytest.raises(nextstop.UsageError, match="trained on"):
+        run.evaluate(frozen / "numbers.parquet")
