@@ -23,7 +23,7 @@ UNQUOTED = ("::", NO_SEPARATOR)
 """Between these separators, a quotation mark is only text."""
 _SCAN = f"""read_csv(
     $path, delim=$separator, quote=$quote, escape=$quote, columns=$columns, parallel=$parallel,
-    header=false, auto_detect=false, hive_partitioning=false, null_padding=true,
+    header=false, auto_detect=false, new_line='\\n', hive_partitioning=false, null_padding=true,
     max_line_size={MAX_LINE}, buffer_size={2 * MAX_LINE}
 )"""
 _EMPTY_LINE = re.compile(r"^(```\w*)?\n", re.MULTILINE)  # a table that is pasted from Markdown stands in fences

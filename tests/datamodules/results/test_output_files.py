@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import resource
 import shutil
 import stat
@@ -139,6 +140,8 @@ def test_a_new_file_in_a_folder_may_be_written_and_written_again(data, out):
 
 @pytest.mark.parametrize("line", WRITERS)
 def test_a_failed_write_leaves_the_old_file(line):
+    for name in re.findall(r"\w+\.csv", line):  # reading text would fail first, as it needs room for a copy
+        pd.read_csv(name).to_parquet(name)
     Path("old.html").write_text("old")
     before = files_in(".")
     execute(line, os.devnull if "report" not in line else "../warm.html")  # compiled kernels are files too

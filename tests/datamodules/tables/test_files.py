@@ -208,6 +208,7 @@ def test_cells_and_line_numbers_are_those_of_pythons_csv_module(tmp_path_factory
         ('user,item\n1,"12\\" pizza"\n1,"C:\\\\"\n', ['12" pizza', "C:\\"]),
         ('user,item\n1,"C:\\"\n1,a\\"b\n', ["C:\\", 'a\\"b']),
         ('```json\n{"data": [{"user": 1, "item": "a"}, {"user": 1, "item": "b"}]}\n```', ["a", "b"]),
+        ('user,item\n1,"a\rb"\n1,c\n', ["a\rb", "c"]),
         ("user,item\r\n1,a\n1,b\r1,c", ["a", "b", "c"]),
         ("```csv\nuser,item\n1,a\n```\n", ["a"]),
         ("user_id:token\titem_id:token\n1\ta\n", ["a"]),
