@@ -46,7 +46,8 @@ def item_separator(head: pd.DataFrame, roles: Roles, options: DataOptions, vocab
         is_list = sum([is_named_so, are_codes, one_row_each]) >= 2 or (is_named_so and separator != " ")
     if is_list:
         return separator
-    may_be_baskets = are_codes and lengths_vary and lengths.max() > 3 and not cells.str.fullmatch(_LARGE_NUMBER).all()
+    many_are_long = lengths.max() > 3 and (lengths > 1).mean() > 1 / 3
+    may_be_baskets = are_codes and lengths_vary and many_are_long and not cells.str.fullmatch(_LARGE_NUMBER).all()
     may_be_histories = one_row_each and len(cells) > 1 and lengths.max() > 2
     if may_be_baskets or may_be_histories or (are_literals and lengths.max() > 1):
         flag = "space" if separator == " " else repr(separator)
