@@ -65,9 +65,11 @@ def read_body(
 
 def _without_header(piece: pd.DataFrame, names: dict[int, str]) -> pd.DataFrame:
     """Drops the rows that have these names in these columns. Numbers are no names."""
+    if any(name.isdecimal() for name in names.values()):
+        return piece
     repeats = piece
     for position, name in names.items():
-        repeats = repeats[(texts(repeats[position]) == name) & (not name.isdecimal())]
+        repeats = repeats[texts(repeats[position]) == name]
     return piece.drop(repeats.index) if len(repeats) else piece
 
 

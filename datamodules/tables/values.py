@@ -124,7 +124,10 @@ def labels(column: pd.Series) -> Labels:
     written = composed(texts(values))
     too_long = (written.str.len() > MAX_ID_LENGTH).to_numpy()
     refuse(too_long, f"is longer than {MAX_ID_LENGTH} characters.")
-    merged, ids = written.mask(written == "").factorize()
+    written = written.mask(written == "")
+    if written.equals(values):  # they are still distinct
+        return Labels(codes, written.to_numpy(object))
+    merged, ids = written.factorize()
     return Labels(np.append(merged, -1)[codes], np.asarray(ids, dtype=object))
 
 
