@@ -19,7 +19,7 @@ import numpy as np
 from harness import NEXTSTOP, timed, without_last_items
 
 import nextstop
-from datamodules.events import HeldOut
+from datamodules.validation.folds import HeldOut
 from datamodules.validation.metrics import Metric, interval, ranks_of
 from datamodules.validation.splits import hold_out_last
 from zoo.contract import Model

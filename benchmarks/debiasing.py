@@ -15,7 +15,7 @@ import numpy as np
 from datamodules.contests.kdd.clicks import read_kdd
 from datamodules.contests.kdd.metric import FINAL_PHASES, fold_scores
 from datamodules.contests.kdd.phases import PHASE, split_clicks
-from datamodules.events import Fold
+from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import Metric, ranks_of
 from nextstop.engine.context import FitContext
 from nextstop.engine.job import Job

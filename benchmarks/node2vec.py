@@ -17,10 +17,10 @@ from harness import NEXTSTOP, ROOT, in_turn, peer_python, timed
 
 from datamodules.contests.kdd.clicks import NANOSECONDS_PER_STEP, TRAIN, read_kdd
 from datamodules.contests.kdd.phases import phase_copies, split_clicks
-from datamodules.events import Fold
 from datamodules.items.table import by_code
 from datamodules.logs.log import Log
 from datamodules.utils.threads import thread_count
+from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import Metric
 from zoo.topk import Catalogue
 from zoo.vectors.config import GraphEmbeddingConfig

@@ -33,7 +33,7 @@ def usual_dates(pieces: Iterable[np.ndarray]) -> tuple[int, int]:
 
 def credible_range(times: np.ndarray) -> tuple[int, int]:
     """The oldest and the newest time, ignoring a few events beyond a gap that is unusually long for this log."""
-    ordered = _sorted(times[piece] for piece in disk.pieces(len(times)))
+    ordered = disk.ordered(times)
     if len(ordered) < MIN_TO_JUDGE:
         return _ends(ordered)
     edge = math.ceil(EDGE_SHARE * len(ordered))
@@ -47,15 +47,10 @@ def credible_range(times: np.ndarray) -> tuple[int, int]:
     return int(oldest), int(newest)
 
 
-def _sorted(pieces: Iterable[np.ndarray]) -> np.ndarray:
-    ordered = disk.joined(piece.copy() for piece in pieces)
-    ordered.sort()
-    return ordered
-
-
 def _without_placeholders(pieces: Iterable[np.ndarray]) -> np.ndarray:
     """The other dates, sorted. If there are none, 0 stands for them."""
-    ordered = _sorted(piece[piece != 0] for piece in pieces)
+    ordered = disk.joined(piece[piece != 0] for piece in pieces)
+    ordered.sort()
     if not len(ordered):
         return np.zeros(1, np.int64)
     longest_gap = np.clip(_span(ordered, len(ordered) // 10), 5 * YEAR, 20 * YEAR)

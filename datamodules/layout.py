@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 
 from datamodules.errors import unknown
-from datamodules.events import Events, Fold, Queries
+from datamodules.events import Events, Queries
 from datamodules.logs.build import finish
 from datamodules.logs.from_table import log_from_table
 from datamodules.logs.log import Log
 from datamodules.logs.request import LogRequest
 from datamodules.network_inputs.trip_features import Recipe
 from datamodules.options import Column, SplitName
+from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import Metric
 from datamodules.validation.splits import Splitter
 

@@ -11,9 +11,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 from safetensors.numpy import load_file
 
-from datamodules.events import Arrays, Events, Fold, HeldOut, Queries
+from datamodules.events import Arrays, Events, Queries
 from datamodules.utils import disk
 from datamodules.utils.arrays import save_arrays
+from datamodules.validation.folds import Fold, HeldOut
 from datamodules.validation.metrics import Metric
 from datamodules.vocabulary import NO_ITEM
 from zoo.budget import Budget

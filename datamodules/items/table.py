@@ -17,7 +17,8 @@ from datamodules.tables.part import NoRows
 from datamodules.tables.sources import DataSource, is_frame, label_of
 from datamodules.tables.table import open_table
 from datamodules.tables.text import about
-from datamodules.tables.times import NO_TIME, read_times
+from datamodules.tables.time_scales import NO_TIME
+from datamodules.tables.times import read_times
 from datamodules.tables.values import labels, text_of, texts
 from datamodules.utils import disk
 from datamodules.vocabulary import NO_ITEM, Vocabulary

@@ -13,7 +13,7 @@ from datamodules.logs.ids import GrowingTexts
 from datamodules.logs.log import MAX_SEQUENCE_LENGTH, Log, SequenceIds
 from datamodules.logs.rows import LogRows
 from datamodules.options import USER, Column
-from datamodules.tables.times import read_gap
+from datamodules.tables.time_scales import read_gap
 from datamodules.utils import disk
 from datamodules.utils.arrays import spans
 from datamodules.utils.hashing import keys_of
@@ -112,8 +112,8 @@ def finish(log: Log) -> Log:
     events = log.events
     ids = log.sequence_ids
     notes = list(log.notes)
-    happened = disk.joined(events.items[piece] != COMING for piece in disk.pieces(len(events)))
-    coming_rows = np.flatnonzero(~happened) if not happened.all() else np.array([], int)
+    happened = disk.piecewise(lambda items: items != COMING, events.items)
+    coming_rows = disk.rows_where(disk.piecewise(np.logical_not, happened))
     asking = np.searchsorted(events.offsets, coming_rows, "right") - 1
     coming = events.known_of(coming_rows)
     events = events.where(happened)

@@ -15,7 +15,8 @@ from datamodules.logs.log import MAX_SEQUENCE_LENGTH
 from datamodules.logs.scan import side_column
 from datamodules.options import TIME, USER, DataOptions
 from datamodules.tables.text import about
-from datamodules.tables.times import NO_TIME, read_times
+from datamodules.tables.time_scales import NO_TIME
+from datamodules.tables.times import read_times
 from datamodules.tables.values import is_list, labels, text_of
 from datamodules.utils.arrays import offsets_of, spans
 from datamodules.utils.hashing import keys_of

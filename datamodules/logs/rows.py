@@ -13,7 +13,7 @@ import pyarrow as pa
 from datamodules.errors import UsageError
 from datamodules.events import Arrays
 from datamodules.tables.database import sorted_order
-from datamodules.tables.times import Times
+from datamodules.tables.time_scales import Times
 from datamodules.tables.values import place_of
 from datamodules.utils import disk
 from datamodules.utils.threads import side_by_side
@@ -105,7 +105,7 @@ class LogRows:
             return self
         first = self.origins.min(where=unusable, initial=np.iinfo(np.int64).max)
         notes.append(dropped(int(unusable.sum()), len(self), reason, self.places.of(first)))
-        return self.take(disk.rows_where(disk.joined(~unusable[piece] for piece in disk.pieces(len(self)))))
+        return self.take(disk.rows_where(disk.piecewise(np.logical_not, unusable)))
 
 
 def dropped(count: int, n_rows: int, reason: str, first_place: str) -> str:

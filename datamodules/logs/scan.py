@@ -15,7 +15,8 @@ from datamodules.logs.rows import LogRows, Places, dropped
 from datamodules.options import Column, DataOptions
 from datamodules.tables.column_roles import Roles
 from datamodules.tables.part import as_column
-from datamodules.tables.times import NO_TIME, Times, is_time_of_day, read_times, times_of_day
+from datamodules.tables.time_scales import NO_TIME, Times
+from datamodules.tables.times import is_time_of_day, read_times, times_of_day
 from datamodules.tables.values import Labels, bad_cell, labels, numbers, place_of, vectors
 from datamodules.utils.arrays import section
 from datamodules.utils.disk import GrowingArray

@@ -12,13 +12,13 @@ import pandas as pd
 from datamodules.errors import UsageError
 from datamodules.options import DataOptions
 from datamodules.tables.column_roles import listed, names_id, need
-from datamodules.tables.times import NO_TIME, holds_dates, read_times
-from datamodules.tables.values import bad_cell, composed, labels, not_a_number, texts, try_numbers
+from datamodules.tables.time_scales import NO_TIME
+from datamodules.tables.times import holds_dates, read_times
+from datamodules.tables.values import TRUTHS, bad_cell, composed, labels, not_a_number, texts, try_numbers
 
 _FORM = re.compile(r"(?s)\s*(.+?)\s*(!=|!~|<=|>=|==|[=<>~])\s*(.*?)\s*")
 _COMPARISONS = {"=": operator.eq, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 MAX_DIGITS = 40
-_TRUTHS = {"true": "1", "false": "0"}
 
 
 class Condition(NamedTuple):
@@ -29,11 +29,11 @@ class Condition(NamedTuple):
     value: str
 
     @classmethod
-    def parse(cls, text: str, flag: str = "--where") -> Self:
+    def parse(cls, text: str) -> Self:
         found = _FORM.fullmatch(text)
         if not found:
             raise UsageError(
-                f"{flag} {text} is not a column, then one of = != < <= > >= ~ !~, then a value. "
+                f"--where {text} is not a column, then one of = != < <= > >= ~ !~, then a value. "
                 "In a shell, put it in quotes."
             )
         column, sign, value = found.groups()
@@ -55,8 +55,9 @@ class Condition(NamedTuple):
             return (texts(column) == "").to_numpy(bool)
         if column.dtype.kind == "M" and self.operator != "~":
             return self._on_times(column, options)
-        if column.dtype.kind in "iuf" and self.operator != "~" and not is_id and self._number(options) is not None:
-            return self._compare(column, self._number(options))
+        compares_numbers = column.dtype.kind in "iuf" and self.operator != "~" and not is_id
+        if compares_numbers and (number := self._number(options)) is not None:
+            return self._compare(column, number)
         codes, distinct = labels(column)
         _, first_rows = np.unique(codes[codes >= 0], return_index=True)
         written = pd.Series(distinct, column.index[codes >= 0][first_rows], str, column.name)
@@ -163,4 +164,4 @@ class Filter:
 
 
 def _as_numbers(written: pd.Series, decimal: str | None) -> pd.Series | None:
-    return try_numbers(written.str.lower().replace(_TRUTHS), decimal)
+    return try_numbers(written.str.lower().replace(TRUTHS), decimal)

@@ -90,12 +90,12 @@ def exploded(
     The columns in `lists` have a value for each item too, and the others are repeated. A list of another length gives
     empty cells, or an error if its column is `required`.
     """
-    lengths = _lengths(_as_lists(piece[item]))
+    arrays = {name: _as_lists(piece[name]) for name in [item, *lists]}
+    lengths = _lengths(arrays[item])
     owners = np.repeat(np.arange(len(piece)), lengths)
     positions = np.arange(len(owners)) - offsets_of(lengths)[owners]
-    rows = piece.drop(columns=[item, *lists]).iloc[owners]
-    for name in [item, *lists]:
-        values = _as_lists(piece[name])
+    rows = piece.drop(columns=list(arrays)).iloc[owners]
+    for name, values in arrays.items():
         uneven = _lengths(values) != lengths
         if uneven.any() and name in required:
             raise bad_cell(piece[name], uneven, f"does not have one value for each item in {item!r}.")

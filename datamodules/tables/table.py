@@ -70,7 +70,7 @@ class Table:
         pieces: list[pd.DataFrame] = []
         for number, part in enumerate(self.parts):
             size = disk.PIECE if part.is_small else min(HEAD_SIZE, disk.PIECE)
-            with _about(part.name):
+            with about_file(part.name):
                 own = list(islice(part.read(list(range(len(part.names))), size), 2 if part.is_small else 1))
             if part.is_small and len(own) == 1:
                 self._small_parts[number] = own[0]
@@ -85,7 +85,7 @@ class Table:
         columns = [name for name in self.columns if name in wanted]
         for number, part in enumerate(self.parts):
             positions = [position for position in _positions(part, columns) if position is not None]
-            with _about(part.name):
+            with about_file(part.name):
                 small = self._small_parts.get(number)
                 pieces = part.read(positions or [0], size or disk.PIECE) if small is None else [small]
                 yield from (_named(piece, part, columns) for piece in pieces if len(piece))
@@ -153,7 +153,7 @@ def _parts_of(paths: list[Path], expected: Expected, scratch: Path) -> list[Part
     members = []
     for file, given in files.values():
         name = file.absolute().relative_to(folder)
-        with _about(str(name) if with_several else ""):
+        with about_file(str(name) if with_several else ""):
             for inner_name, path in unpack(file, scratch):
                 label = str(name / inner_name if with_several else inner_name)
                 members.append((label, path, partitions_of(file / inner_name, given)))
@@ -163,7 +163,7 @@ def _parts_of(paths: list[Path], expected: Expected, scratch: Path) -> list[Part
 
     parts = []
     for label, path, partitions in members:
-        with suppress(NoRows), _about(label):
+        with suppress(NoRows), about_file(label):
             parts.append(_with_constants(replace(file_part(path, expected, scratch), name=label), partitions))
     if not parts:
         raise NoRows
@@ -187,7 +187,7 @@ def _with_constants(part: Part, constants: dict[str, str]) -> Part:
     return replace(part, names=[*part.names, *added], read=read, types=types)
 
 
-def _about(name: str) -> AbstractContextManager[None]:
+def about_file(name: str) -> AbstractContextManager[None]:
     """Names the file in an error, if it is one of several."""
     return about(name) if name else nullcontext()
 

@@ -4,38 +4,30 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from datamodules.clock import DAY, EDGE_SHARE, SECOND, STRAY_SHARE
 from datamodules.errors import UsageError, unknown
 from datamodules.options import DataOptions
+from datamodules.tables.numeric_times import from_numbers
 from datamodules.tables.part import as_array, as_column
+from datamodules.tables.time_scales import (
+    NO_TIME,
+    SCALES,
+    Times,
+    nanoseconds,
+    unit_named,
+)
 from datamodules.tables.values import NO_VALUE, bad_cell, not_a_number, present, text_of, try_numbers
 
-NO_TIME = np.iinfo(np.int64).min
-DURATIONS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND, "d": DAY}
-SCALES = DURATIONS | {"count": SECOND, "fraction": 10**18}
-"""What one unit of a numeric time is stored as."""
-FIRST_EPOCH = 10**17
-"""March 1973. Numbers that would fall before it are counters."""
 PLACEHOLDERS = (0, -1)
 """What programs write for a date that they do not know. Among dates they are read as 1970, and so as strays."""
 _WRITTEN_PLACEHOLDERS = r"0|-1|0000-00-00(?:[ T]00:00:00)?"
-_EARLIEST_DATE = pd.Timestamp("1678-01-01", tz="UTC")
-_LATEST_DATE = pd.Timestamp("2261-12-31 23:59:59", tz="UTC")
-
-_UNIT_WORDS = {
-    "ns": "ns|nanos|nanoseconds?", "us": "us|micros|microseconds?", "ms": "ms|millis|milliseconds?",
-    "s": "s|secs?|seconds?", "m": "m|mins?|minutes?", "h": "h|hrs?|hours?", "d": "d|days?",
-}  # fmt: skip
 _ORDERS = {"day-first": (2, 1, 0), "month-first": (2, 0, 1), "year-first": (0, 1, 2)}
 """Which of a date's three numbers are its year, its month and its day."""
 _SHORT_DATE = r"^\d{1,2}[./-] ?\d{1,2}[./-] ?(?:\d{4}|\d{2})\b"
-_COMPACT_DATES = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _TIME_OF_DAY = r"\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[AaPp][Mm])?"
 _CLOCK = rf"{_TIME_OF_DAY} ?(?:[+-]\d\d:?\d\d)?"
 _PLAIN_DAY = (
@@ -52,23 +44,6 @@ _DATE_LIKE = "|".join(
         r"^(?:[89]\d{8}|1\d{9}|20\d{8})(?:\d{3}){0,3}(?:[.,]\d+)?$",
     ]
 )
-_DATE_NAME = re.compile("date|stamp|check|available", re.IGNORECASE)
-# The day numbers that a spreadsheet leaves of its dates.
-_SERIAL_OF_1970 = 25569
-_SERIAL_OF_2000 = 36526
-_SERIAL_OF_2050 = 54789
-
-
-class Times(NamedTuple):
-    """A time column as integers, with how it was read."""
-
-    values: np.ndarray
-    """int64, with NO_TIME for a missing one."""
-    clock: Literal["none", "counter", "date"]
-    unit: str | None = None
-    """What the numbers counted, if they were numbers."""
-    format: str | None = None
-    """The order of day and month, where the dates had to settle it."""
 
 
 def read_times(column: pd.Series, options: DataOptions) -> Times:
@@ -78,16 +53,16 @@ def read_times(column: pd.Series, options: DataOptions) -> Times:
     if options.time_format is not None and options.time_format not in _ORDERS and "%" not in options.time_format:
         raise unknown("--time-format", options.time_format, _ORDERS)
     if column.dtype.kind == "M":
-        return Times(_nanoseconds(column, column), "date")
+        return Times(nanoseconds(column, column), "date")
     if column.dtype.kind == "m":
         return Times(column.astype("timedelta64[ns]").to_numpy().view(np.int64), "counter", "s")
     has_pattern = "%" in (options.time_format or "")
     iso_dates = None if has_pattern else _plain_iso(column)
     if iso_dates is not None:
-        return Times(_nanoseconds(column, iso_dates), "date", format=options.time_format)
+        return Times(nanoseconds(column, iso_dates), "date", format=options.time_format)
     numbers = None if has_pattern else try_numbers(column, options.decimal)
     if numbers is not None:
-        read = partial(_from_numbers, unit=options.time_unit and unit_named(options.time_unit))
+        read = partial(from_numbers, unit=options.time_unit and unit_named(options.time_unit))
         return _with_placeholders(read, numbers, numbers.isin(PLACEHOLDERS).to_numpy(bool))
     # Each distinct text is parsed once, and keeps the line of its first row for error messages.
     codes, distinct = present(column).factorize()
@@ -135,31 +110,6 @@ def times_of_day(column: pd.Series) -> np.ndarray:
     return read_times("1970-01-01 " + present(column), DataOptions()).values
 
 
-def unit_named(word: str) -> str:
-    """The short name of a unit, such as `s` for `Seconds`. Any other word comes back as it is."""
-    for unit, spellings in _UNIT_WORDS.items():
-        if re.fullmatch(spellings, word, re.IGNORECASE):
-            return unit
-    return word
-
-
-def read_gap(gap: str, times: Times) -> int:
-    """A --session-gap on the scale of the times. A bare number counts what the time column does."""
-    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-zA-Z]*)\s*", gap)
-    if not found or (found[2] and unit_named(found[2]) not in DURATIONS):
-        raise UsageError(f"--session-gap {gap} is not a length of time such as 90s, 30m, 6h or 2d.")
-    if times.clock == "none":
-        raise UsageError("--session-gap needs times. Name their column with --time.")
-    if found[2] and times.clock == "counter" and times.unit not in DURATIONS:
-        raise UsageError(
-            f"The times are plain numbers. Say what they count with --time-unit, or drop the {found[2]!r}."
-        )
-    unit = unit_named(found[2]) or times.unit
-    if unit is None:
-        raise UsageError(f"--session-gap {gap} needs a unit, as in {gap}s, {gap}m, {gap}h or {gap}d.")
-    return round(float(found[1]) * SCALES[unit])
-
-
 def _plain_iso(column: pd.Series) -> pd.Series | None:
     """The dates, if they are all plain ISO text. Arrow parses that far quicker than the general way."""
     if not isinstance(column.dtype, pd.StringDtype) or not column[:1].str.match(r"\d{4}-").any():
@@ -184,99 +134,6 @@ def _with_placeholders(read: Callable[[pd.Series], Times], column: pd.Series, pl
     return times._replace(values=values)
 
 
-class _Numbers(NamedTuple):
-    """A numeric time column, with what is needed to guess its meaning."""
-
-    column: pd.Series
-    floats: np.ndarray
-    """Its values, which may have lost their last digits."""
-    valid: np.ndarray
-    """Mask of the finite ones."""
-    finite: np.ndarray
-    median: float
-    are_whole: bool
-
-
-def _from_numbers(column: pd.Series, unit: str | None) -> Times:
-    """Numbers in `unit`. Without one they may be dates such as 20240131, a spreadsheet's days, epochs or counters."""
-    floats = column.to_numpy(np.float64, na_value=np.nan)
-    valid = np.isfinite(floats)
-    finite = floats[valid]
-    if not len(finite):
-        return Times(np.full(len(column), NO_TIME), "counter", unit)
-    are_whole = bool((finite == np.floor(finite)).all())
-    numbers = _Numbers(column, floats, valid, finite, float(np.median(finite)), are_whole)
-    if unit is not None:
-        return _in_unit(numbers, unit)
-    return _compact_dates(numbers) or _spreadsheet_dates(numbers) or _in_unit(numbers, _guess_unit(numbers))
-
-
-def _compact_dates(numbers: _Numbers) -> Times | None:
-    """The dates, if every number is one written like 20240131 or 202401311405."""
-    digits = str(int(numbers.median))
-    if not numbers.are_whole or len(digits) not in _COMPACT_DATES or not digits.startswith(("19", "20")):
-        return None
-    dates = pd.to_datetime(present(numbers.column), format=_COMPACT_DATES[len(digits)], errors="coerce", utc=True)
-    if dates.count() != len(numbers.finite):
-        return None
-    return Times(_nanoseconds(numbers.column, dates), "date")
-
-
-def _spreadsheet_dates(numbers: _Numbers) -> Times | None:
-    """The dates, if the column is named like a date and mostly holds a spreadsheet's day numbers of 2000 to 2049."""
-    if not _DATE_NAME.search(str(numbers.column.name)):
-        return None
-    is_usual = (numbers.finite >= _SERIAL_OF_2000) & (numbers.finite < _SERIAL_OF_2050)
-    if is_usual.mean() < 1 - STRAY_SHARE:
-        return None
-    days = np.where(numbers.valid, numbers.floats, 0) - _SERIAL_OF_1970
-    seconds = np.rint(days * 86400).clip(_EARLIEST_DATE.timestamp(), _LATEST_DATE.timestamp()).astype(np.int64)
-    return Times(np.where(numbers.valid, seconds * SECOND, NO_TIME), "date")
-
-
-def _guess_unit(numbers: _Numbers) -> str:
-    """The unit that makes the numbers Unix times, or else the one that ends the column's name, or else a counter's."""
-    for unit in ("ns", "us", "ms", "s"):
-        if numbers.median * SCALES[unit] >= FIRST_EPOCH:
-            _check_one_unit(numbers, unit)
-            return unit
-    last_word = re.split(r"[\W_]+", str(numbers.column.name).strip(" )]"))[-1]
-    if unit_named(last_word) in DURATIONS:
-        return unit_named(last_word)
-    if not numbers.are_whole and np.abs(numbers.finite).max() <= 1:
-        return "fraction"
-    return "count"
-
-
-def _check_one_unit(numbers: _Numbers, unit: str) -> None:
-    """Refuses Unix times of which some are in a coarser unit, such as seconds among milliseconds."""
-    too_early = numbers.floats * SCALES[unit] < FIRST_EPOCH / 10
-    coarser = too_early & (numbers.floats >= FIRST_EPOCH / SECOND)
-    if coarser.any():
-        raise bad_cell(
-            numbers.column, coarser, f"is not in {unit!r} like the other times. Use one unit, or --time-unit."
-        )
-
-
-def _in_unit(numbers: _Numbers, unit: str) -> Times:
-    """Scales the numbers to stored ticks. They are dates if that puts their median after FIRST_EPOCH."""
-    column = numbers.column
-    scale = SCALES[unit]
-    dated = unit in DURATIONS and numbers.median * scale >= FIRST_EPOCH
-    beyond = numbers.valid & (np.abs(numbers.floats) * scale > 9.2e18)  # too large for an int64
-    if beyond.mean() > (EDGE_SHARE if dated else 0):
-        raise bad_cell(column, beyond, f"is out of range for times in {unit!r}. Use one unit, or pass --time-unit.")
-    if pd.api.types.is_integer_dtype(column.dtype):
-        values = column.to_numpy(np.int64, na_value=0) * scale
-    else:
-        fractions, wholes = np.modf(np.where(numbers.valid & ~beyond, numbers.floats, 0))
-        grain = 1000 if dated and scale >= 1000 else 1  # a float holds an epoch to the microsecond
-        values = wholes.astype(np.int64) * scale
-        values += np.rint(fractions * (scale // grain)).astype(np.int64) * grain
-    values[beyond] = _LATEST_DATE.value  # strays, such as 9999999999
-    return Times(np.where(numbers.valid, values, NO_TIME), "date" if dated else "counter", unit)
-
-
 def _from_pattern(written: pd.Series, pattern: str) -> Times:
     """Parses dates by a strptime pattern. If it fits none of them, they may all be ISO dates instead."""
     try:
@@ -287,7 +144,7 @@ def _from_pattern(written: pd.Series, pattern: str) -> Times:
         dates = _parse(written, "ISO8601")
     if dates.isna().any():
         raise bad_cell(written, dates.isna(), f"does not fit --time-format {pattern}.")
-    return Times(_nanoseconds(written, dates), "date", format=pattern)
+    return Times(nanoseconds(written, dates), "date", format=pattern)
 
 
 def _from_text(written: pd.Series, form: str | None) -> Times:
@@ -302,10 +159,10 @@ def _from_text(written: pd.Series, form: str | None) -> Times:
     text, form = _year_first(written, form)
     text = text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)  # a decimal comma in the seconds
     text = text.str.replace(" ?(UTC|GMT)", "", regex=True)
-    values = _nanoseconds(written, _parse(text, "ISO8601"))
+    values = nanoseconds(written, _parse(text, "ISO8601"))
     unparsed = values == NO_TIME
     if unparsed.any():
-        values[unparsed] = _nanoseconds(written[unparsed], _parse_freely(text[unparsed]))
+        values[unparsed] = nanoseconds(written[unparsed], _parse_freely(text[unparsed]))
     if (values == NO_TIME).any():
         raise bad_cell(written, values == NO_TIME, "is not a date or a number. Mend it, or pass --time-format.")
     return Times(values, "date", format=form)
@@ -364,16 +221,3 @@ def _parse_distinct(text: pd.Series) -> pd.arrays.DatetimeArray:
 
 def _parse(text: pd.Series, pattern: str) -> pd.Series:
     return pd.to_datetime(text, format=pattern, errors="coerce", utc=True, cache=False)
-
-
-def _nanoseconds(column: pd.Series, dates: pd.Series) -> np.ndarray:
-    """Dates as nanoseconds since 1970. A few such as 9999-12-31 are clipped to what can be stored, and stay strays."""
-    moments = as_array(dates).to_numpy(zero_copy_only=False)  # in UTC, and in the dates' own unit
-    tick = np.ones(1, moments.dtype).astype("datetime64[ns]").item()  # in nanoseconds
-    ticks = moments.view(np.int64)
-    storable = ticks.clip(_EARLIEST_DATE.value // tick, _LATEST_DATE.value // tick)
-    missing = np.isnat(moments)
-    beyond = (storable != ticks) & ~missing
-    if 2 * np.count_nonzero(beyond) >= len(beyond) > 0:
-        raise bad_cell(column, beyond, "is not between the years 1678 and 2261.")
-    return np.where(missing, NO_TIME, storable * tick)

@@ -20,6 +20,7 @@ from datamodules.utils.hashing import keys_of
 MAX_ID_LENGTH = 4096
 NO_VALUE = ["", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "\\n", "-", "#div/0!", "#value!", "#ref!"]
 """What stands for a missing number or time. An id may be any of these but the first."""
+TRUTHS = {"true": "1", "false": "0"}
 
 _NUMBER = r"[+-]?(?:\d+|[1-9]\d{{0,2}}(?:[{group} '\xa0\u202f]\d{{3}})+)?(?:[{mark}]\d*)?(?:[eE][+-]?\d+)?"
 _MARKS = {"point": (".", ","), "comma": (",", ".")}
@@ -195,7 +196,7 @@ def numbers(column: pd.Series, decimal: str | None = None) -> np.ndarray:
     """float64, with NaN for what is missing or infinite."""
     found = column if pd.api.types.is_bool_dtype(column.dtype) else try_numbers(column, decimal)
     if found is None:
-        found = try_numbers(present(column).str.lower().replace({"true": "1", "false": "0"}), decimal)
+        found = try_numbers(present(column).str.lower().replace(TRUTHS), decimal)
     if found is None:
         raise not_a_number(column)
     values = found.to_numpy(np.float64, na_value=np.nan)

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.events import Events, Fold, HeldOut, Queries
+from datamodules.events import Events, Queries
 from datamodules.options import SplitName
 from datamodules.utils import disk
 from datamodules.utils.arrays import spans
 from datamodules.utils.hashing import hash64
+from datamodules.validation.folds import Fold, HeldOut
 
 TIME_SHARE = 0.1
 """Of the events, the newest so many are held out by the time split."""

@@ -12,11 +12,12 @@ import pandas as pd
 
 from datamodules.errors import OutOfTime
 from datamodules.event_files import write_events
-from datamodules.events import Events, Fold
+from datamodules.events import Events
 from datamodules.results.id_types import name_of
 from datamodules.tables.sources import DataSource
 from datamodules.utils.hashing import fingerprint
 from datamodules.utils.threads import using_threads
+from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import MIN_SCORED
 from nextstop.engine.context import FitContext
 from nextstop.engine.job import Job

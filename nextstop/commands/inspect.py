@@ -5,13 +5,14 @@ from typing import cast
 
 import numpy as np
 
-from datamodules.events import Events, Fold
+from datamodules.events import Events
 from datamodules.layout import splitter_of
 from datamodules.logs.log import Log
 from datamodules.options import TIME, USER
-from datamodules.tables.times import SCALES
+from datamodules.tables.time_scales import SCALES
 from datamodules.utils import disk
 from datamodules.utils.hashing import hash64
+from datamodules.validation.folds import Fold
 from datamodules.validation.splits import split_last
 from nextstop.specs import load_spec
 from ranking.retrievers.config import TransitionsConfig

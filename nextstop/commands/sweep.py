@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.errors import UsageError
-from datamodules.events import Fold
 from datamodules.results.output_files import write_text
 from datamodules.tables.formulas import as_csv
 from datamodules.tables.sources import DataSource
 from datamodules.utils.hashing import fingerprint
 from datamodules.utils.threads import using_threads
+from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import MIN_SCORED
 from nextstop.engine.context import FitContext
 from nextstop.engine.job import Job

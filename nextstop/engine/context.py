@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 from safetensors.numpy import load_file
 
 from datamodules.errors import OutOfTime
-from datamodules.events import Arrays, Events, Fold, HeldOut
+from datamodules.events import Arrays, Events
 from datamodules.utils.arrays import save_arrays
 from datamodules.utils.hashing import fingerprint
+from datamodules.validation.folds import Fold, HeldOut
 from datamodules.validation.metrics import Metric
 from nextstop.engine.code_keys import code_key
 from nextstop.engine.job import Job

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from datamodules.events import Arrays, Fold, Queries
+from datamodules.events import Arrays, Queries
 from datamodules.layout import layout_of
 from datamodules.logs.log import Log
 from datamodules.utils.compressed import write_compressed
+from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import CUT_OFFS, DEPTH, Metric, interval, ranks_of, score_interval, summarise
 from datamodules.validation.splits import sample
 from nextstop.runs.record import HELD_OUT_LISTS, HELD_OUT_QUERIES

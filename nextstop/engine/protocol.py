@@ -3,9 +3,10 @@
 from typing import Any, Self
 
 from datamodules.errors import UsageError
-from datamodules.events import Events, Fold
+from datamodules.events import Events
 from datamodules.layout import layout_of, splitter_of
 from datamodules.options import Options, SplitName
+from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import Metric
 from datamodules.validation.splits import MAX_HELD_OUT
 from nextstop.settings import ValidationSettings

@@ -15,9 +15,10 @@ from typing import Any
 from optuna import TrialPruned
 
 from datamodules.errors import OutOfTime, UsageError
-from datamodules.events import Events, Fold, HeldOut
+from datamodules.events import Events
 from datamodules.utils.terminal import say
 from datamodules.utils.threads import thread_count
+from datamodules.validation.folds import Fold, HeldOut
 from datamodules.validation.metrics import MAX_VALIDATION_QUERIES
 from datamodules.validation.splits import sample
 from nextstop.engine.context import FitContext

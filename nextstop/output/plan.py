@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from datamodules.encoder import rare_limit, reverses
-from datamodules.events import Events, Fold
+from datamodules.events import Events
 from datamodules.logs.log import Log
+from datamodules.validation.folds import Fold
 from nextstop.engine.protocol import RunProtocol
 from nextstop.specs import Spec
 from zoo.config import ModelConfig

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from datamodules.errors import Diverged, OutOfTime, UsageError
-from datamodules.events import Events, HeldOut
+from datamodules.events import Events
 from datamodules.utils.threads import thread_count
+from datamodules.validation.folds import HeldOut
 from nextstop.engine.protocol import RunProtocol
 from nextstop.output.progress import Listener
 from nextstop.parallel.children import ChildTask, child_process

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from datamodules.errors import UsageError
-from datamodules.events import Events, HeldOut
+from datamodules.events import Events
+from datamodules.validation.folds import HeldOut
 from nextstop.engine.context import FitContext
 from nextstop.engine.job import Job
 from nextstop.parallel.children import become_child

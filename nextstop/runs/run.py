@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from datamodules.errors import UsageError
 from datamodules.event_files import read_events
-from datamodules.events import HeldOut, Queries
+from datamodules.events import Queries
 from datamodules.layout import splitter_of
 from datamodules.logs.from_lists import queries_from_lists
 from datamodules.logs.log import Log
@@ -29,6 +29,7 @@ from datamodules.utils import disk
 from datamodules.utils.arrays import map_arrays, select
 from datamodules.utils.compressed import read_compressed
 from datamodules.utils.terminal import say
+from datamodules.validation.folds import HeldOut
 from datamodules.validation.metrics import CUT_OFFS, Metric, summarise_in_pieces
 from datamodules.validation.splits import hold_out, last_targets
 from datamodules.vocabulary import NO_ITEM, Vocabulary

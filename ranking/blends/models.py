@@ -8,8 +8,9 @@ import numpy as np
 from pydantic import Field
 
 from datamodules.errors import OutOfTime
-from datamodules.events import Events, Fold, Queries
+from datamodules.events import Events, Queries
 from datamodules.utils.hashing import fingerprint
+from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import DEPTH, MAX_VALIDATION_QUERIES
 from datamodules.validation.splits import sample
 from ranking.blends.config import BagConfig, BlendConfig

@@ -6,10 +6,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from datamodules.events import Events, HeldOut, Queries
+from datamodules.events import Events, Queries
 from datamodules.layout import layout_of
 from datamodules.options import TIME
 from datamodules.utils.hashing import hash64
+from datamodules.validation.folds import HeldOut
 from datamodules.validation.metrics import MAX_VALIDATION_QUERIES
 from ranking.ranker.config import RankerConfig
 from zoo.topk import Catalogue

@@ -4,8 +4,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from datamodules.events import HeldOut, Queries
+from datamodules.events import Queries
 from datamodules.layout import NO_GROUP
+from datamodules.validation.folds import HeldOut
 from datamodules.validation.metrics import upper_median
 from ranking.ranker.config import Adjustment
 from ranking.ranker.pipeline import RankingPipeline

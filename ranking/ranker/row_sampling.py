@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from datamodules.events import Arrays, HeldOut, Queries
+from datamodules.events import Arrays, Queries
 from datamodules.utils.arrays import prefixed, section
+from datamodules.validation.folds import HeldOut
 from datamodules.vocabulary import NO_ITEM
 from ranking.boosters.training_rows import EVERY_SAMPLE, TrainingRows
 from ranking.features.registry import compute

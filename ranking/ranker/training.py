@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from datamodules.errors import OutOfTime
-from datamodules.events import Events, HeldOut
+from datamodules.events import Events
+from datamodules.validation.folds import HeldOut
 from datamodules.validation.metrics import MAX_VALIDATION_QUERIES
 from datamodules.validation.splits import sample
 from ranking.boosters.training_rows import TrainingRows

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.events import HeldOut
+from datamodules.validation.folds import HeldOut
 from datamodules.validation.metrics import Metric, ranks_of
 from ranking.boosters.ensemble import BoosterEnsemble
 from ranking.ranker.fallback import can_learn

@@ -12,10 +12,11 @@ from safetensors.numpy import load_file
 from torch import Tensor
 
 from datamodules.encoder import OPTIONAL, Encoder, Shape
-from datamodules.events import Events, HeldOut, Queries
+from datamodules.events import Events, Queries
 from datamodules.sequences import SequenceDataModule
 from datamodules.utils.arrays import save_arrays
 from datamodules.utils.threads import thread_limit
+from datamodules.validation.folds import HeldOut
 from datamodules.validation.metrics import MAX_VALIDATION_QUERIES, ranks_of
 from datamodules.validation.splits import sample
 from zoo.contract import Context, Model, State, class_at

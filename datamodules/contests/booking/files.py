@@ -1,6 +1,5 @@
 """The contest's files and columns."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,9 +12,8 @@ from datamodules.logs.ids import PLACEHOLDERS
 from datamodules.options import TIME, Column, DataOptions
 from datamodules.tables.column_roles import find, listed, need, normalised
 from datamodules.tables.part import Part
-from datamodules.tables.table import Table
-from datamodules.tables.text import about
-from datamodules.tables.times import DURATIONS
+from datamodules.tables.table import Table, about_file
+from datamodules.tables.time_scales import DURATIONS
 from datamodules.tables.values import labels
 
 TRIP_LENGTH = "trip_length"
@@ -58,7 +56,7 @@ def is_booking(table: Table) -> bool:
 def check_files(table: Table) -> None:
     """Refuses a folder's files unless each has the contest's columns, and no trip is in both."""
     for part in table.parts:
-        with about(part.name) if part.name else nullcontext():
+        with about_file(part.name):
             if part.numbered:
                 raise Table([part]).no_header(f"The Booking.com layout has the columns {listed(NAMES)}.")
             for name in NAMES:

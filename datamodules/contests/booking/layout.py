@@ -10,7 +10,7 @@ import numpy as np
 from datamodules.contests.booking import files
 from datamodules.contests.booking.files import DERIVED, FLAGS, TRIP_DAYS, TRIP_LENGTH
 from datamodules.errors import UsageError
-from datamodules.events import Events, Fold
+from datamodules.events import Events
 from datamodules.layout import Layout, Submission
 from datamodules.logs.build import finish
 from datamodules.logs.from_table import log_from_table
@@ -23,6 +23,7 @@ from datamodules.tables.column_roles import find
 from datamodules.tables.frames import frame_part
 from datamodules.tables.table import Table, open_table
 from datamodules.tables.text import about
+from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import Metric
 from datamodules.validation.splits import Splitter, split_last
 

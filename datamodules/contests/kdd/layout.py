@@ -11,13 +11,14 @@ from datamodules.contests.kdd.clicks import is_kdd_folder, kdd_files, read_kdd
 from datamodules.contests.kdd.metric import fold_scores, official_scores
 from datamodules.contests.kdd.phases import PHASE, PHASES, phase_copies, phase_counts, split_clicks
 from datamodules.errors import UsageError
-from datamodules.events import Events, Fold
+from datamodules.events import Events
 from datamodules.layout import Layout, QueryGroups, Submission
 from datamodules.logs.log import Log
 from datamodules.logs.request import LogRequest
 from datamodules.options import Column, DataOptions, SplitName
 from datamodules.tables.column_roles import find, flagged, listed
 from datamodules.tables.values import whole_numbers
+from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import Metric
 from datamodules.validation.splits import Splitter
 

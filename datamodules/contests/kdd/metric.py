@@ -3,7 +3,7 @@
 import numpy as np
 
 from datamodules.contests.kdd.phases import PHASE, phase_copies, phase_counts
-from datamodules.events import Fold
+from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import Metric, ranks_of, rare_half
 
 METRICS = (Metric("ndcg", 50), Metric("hr", 50))

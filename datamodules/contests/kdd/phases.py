@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from datamodules.events import Events, Fold, HeldOut, Queries
+from datamodules.events import Events, Queries
 from datamodules.options import TIME
 from datamodules.utils.arrays import offsets_of
+from datamodules.validation.folds import Fold, HeldOut
 
 PHASES = "phases"
 """Column: bit T is set if the files of phase T hold the click."""

@@ -6,7 +6,8 @@ import pytest
 
 from datamodules.errors import UsageError
 from datamodules.options import DataOptions
-from datamodules.tables.times import NO_TIME, read_times
+from datamodules.tables.time_scales import NO_TIME
+from datamodules.tables.times import read_times
 from datamodules.tables.values import numbers
 
 MOMENTS = pd.to_datetime(["2024-02-01 00:05:00", "2024-02-13 15:30:09", "2023-12-31 12:00:00"]).as_unit("ns")
