@@ -83,7 +83,7 @@ def evaluate(
     out: Path | None,
     **options: Any,
 ) -> None:
-    """Score a run on the last event of each sequence, or a file of recommendations against the answers."""
+    """Score a run on the last step of each sequence, or a file of recommendations against the answers."""
     from datamodules.results.output_files import write_text
 
     if run and data and not (recommendations or truth):
@@ -185,7 +185,9 @@ def build_parser() -> argparse.ArgumentParser:
     add("--run", type=Path, help="A run folder, to score on --data.")
     add("--skip-trained", action="store_true", help="Leave out the targets that the run trained on.")
     add("--recommendations", type=Path, metavar="FILE", help="In any format that `recommend` writes.")
-    add("--truth", type=Path, metavar="FILE", help="Each sequence's next item, or a contest's answer file.")
+    add(
+        "--truth", type=Path, metavar="FILE", help="Each sequence's next items, a row each, or a contest's answer file."
+    )
     add("--metric", help="A further metric to show first, such as mrr@5.")
     add("--out", type=Path, metavar="FILE", help="Write the scores there as JSON.")
 

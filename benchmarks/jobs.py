@@ -115,7 +115,7 @@ def trials_alone(case: Case) -> FitTask:
     from datamodules.layout import splitter_of
     from datamodules.reading import read_log
     from datamodules.validation.metrics import MAX_VALIDATION_QUERIES
-    from datamodules.validation.splits import sample
+    from datamodules.validation.samples import sample
     from nextstop.specs import load_spec
     from zoo.contract import build
 

@@ -9,14 +9,18 @@ import numpy as np
 
 from datamodules.errors import UsageError
 from datamodules.events import Arrays, Events, Queries
+from datamodules.goal import Goal
+from datamodules.kinds import marks_of
 from datamodules.layout import layout_of
 from datamodules.network_inputs.options import InputOptions
 from datamodules.network_inputs.recipes import recipes
+from datamodules.network_inputs.step_sets import StepSets, starts_of
 from datamodules.network_inputs.trip_features import TripView, inputs_of
 from datamodules.network_inputs.trip_statistics import TripStatistics
 from datamodules.options import TIME, USER, Column, Options
+from datamodules.steps import step_starts
 from datamodules.utils import disk
-from datamodules.utils.arrays import positions_in, prefixed, section
+from datamodules.utils.arrays import offsets_of, positions_in, prefixed, section
 from datamodules.utils.distinct import distinct_values
 from datamodules.vocabulary import NO_ITEM
 
@@ -55,6 +59,15 @@ class Shape(Options):
     repeats: bool
     """Whether an item of the history can come next. If not, it is left out of the softmax."""
     features: list[InputFeature]
+    goal: Goal = Goal()
+    types: tuple[str, ...] = ()
+    marks: tuple[str, ...] = ()
+    """Which of type, weight and being a target the training events had."""
+
+    @property
+    def has_sets(self) -> bool:
+        """Whether a slot is more than one item: a set of events, each with a kind and a weight."""
+        return self.goal.has_sets or bool(self.marks)
 
     @property
     def rare(self) -> int:
@@ -68,10 +81,12 @@ class Shape(Options):
 
 
 class Encoded(NamedTuple):
-    """The item token and the feature values of each event."""
+    """The item token of each event, and the feature values of each step."""
 
     tokens: np.ndarray
     features: dict[str, np.ndarray]
+    sets: StepSets | None
+    """None if each step is one plain event."""
 
 
 class Encoder:
@@ -114,18 +129,28 @@ class Encoder:
             sampled=options.loss == "sampled" or (options.loss == "auto" and len(trained) > 4 * options.negatives),
             repeats=repeats,
             features=features,
+            goal=events.goal,
+            types=events.schema.types,
+            marks=tuple(sorted(marks_of(events))),
         )
         encoder = cls(options, shape, arrays)
         items = disk.joined(part.items[piece] for part in (events, backwards) for piece in disk.pieces(len(part)))
-        return encoder, encoder._encoded(items, raw)
+        parts = [events, backwards]
+        sets = StepSets.of(parts, starts_of(parts), shape.types) if shape.has_sets else None
+        return encoder, encoder._encoded(items, raw, sets)
 
     def encode(self, queries: Queries) -> tuple[Encoded, np.ndarray]:
-        """Each history followed by its coming event, whose item is blank; and the offsets of these sequences."""
+        """Each history followed by its coming event, whose item is blank; and their offsets, in steps."""
         items = queries.history.items
         history = replace(queries.history, items=np.where(items == NO_ITEM, np.int32(self._unknown_code), items))
         trips = TripView(_with_coming(replace(queries, history=history)), self.options)
         raw = {feature.name: _raw_values(feature, trips, self.statistics) for feature in self.shape.features}
-        return self._encoded(trips.events.items, raw), trips.events.offsets
+        events = trips.events
+        if not self.shape.has_sets:
+            return self._encoded(events.items, raw, None), events.offsets
+        starts = np.insert(step_starts(history), history.offsets[1:], True)
+        sets = StepSets.of([events], starts, self.shape.types)
+        return self._encoded(events.items, raw, sets), offsets_of(events.count_each(starts))
 
     @property
     def needs_every_stop(self) -> bool:
@@ -150,12 +175,16 @@ class Encoder:
                 fields.update(f"coming.{name}" for name in names)
         return fields
 
-    def _encoded(self, items: np.ndarray, raw: Arrays) -> Encoded:
-        features = {
-            feature.name: disk.piecewise(partial(self._inputs, feature), raw[feature.name])
-            for feature in self.shape.features
-        }
-        return Encoded(disk.taken(self.tokens, items), features)
+    def _encoded(self, items: np.ndarray, raw: Arrays, sets: StepSets | None) -> Encoded:
+        """A step has the mean of its events' numbers, and the categories of one of them."""
+        features = {}
+        for feature in self.shape.features:
+            values = disk.piecewise(partial(self._inputs, feature), raw[feature.name])
+            if sets:
+                are_numbers = feature.kind in ("numeric", "vector")
+                values = sets.means(values) if are_numbers else disk.taken(values, sets.bounds[:-1])
+            features[feature.name] = values
+        return Encoded(disk.taken(self.tokens, items), features, sets)
 
     def _inputs(self, feature: InputFeature, values: np.ndarray) -> np.ndarray:
         """A feature's raw values as tokens, rows of its table, or standardised numbers."""

@@ -11,7 +11,8 @@ from pydantic import Field
 from safetensors import safe_open
 
 from datamodules.clock import SECOND, credible_range
-from datamodules.options import TIME, Column, Options
+from datamodules.goal import Goal
+from datamodules.options import IS_TARGET, TIME, WEIGHT, Column, Options
 from datamodules.utils import disk
 from datamodules.utils.arrays import (
     Selection,
@@ -43,6 +44,10 @@ class Schema(Options):
     """The sequences are journeys, which make sense backwards too."""
     columns: dict[str, Column] = Field(default_factory=dict)
     """The side columns. `time` is listed, as known, where queries carry the time of the coming event."""
+    # A stored study knows its log by a hash of this schema, so the plain values are not written.
+    goal: Goal = Field(Goal(), exclude_if=lambda goal: goal == Goal())
+    types: tuple[str, ...] = Field((), exclude_if=lambda types: not types)
+    """The names of the kinds of event, if the log tells several apart."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +98,20 @@ class Events:
     def timed(self) -> bool:
         """Whether `times` came from the log. Otherwise they are positions."""
         return self.schema.clock != "none"
+
+    @property
+    def goal(self) -> Goal:
+        return self.schema.goal
+
+    @property
+    def is_target(self) -> np.ndarray:
+        """Mask of the events that can be targets. The others are only evidence."""
+        return self.columns.get(IS_TARGET, np.broadcast_to(True, len(self)))
+
+    @property
+    def weights(self) -> np.ndarray:
+        """What `--weight` gives each event, or 1."""
+        return self.columns.get(WEIGHT, np.broadcast_to(np.float32(1), len(self)))
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -177,17 +196,6 @@ class Events:
     def fingerprint(self) -> str:
         """A hash of the arrays and the schema, equal for equal events."""
         return fingerprint(self.arrays(), self.schema.model_dump_json())
-
-    def repeats(self) -> np.ndarray:
-        """For each sequence, the number of events whose item stands earlier in it."""
-
-        def count(piece: Events) -> np.ndarray:
-            # One number for each (sequence, item), so that sorting puts a repeat next to its original.
-            pairs = np.sort(piece.owners * piece.n_items + piece.items)
-            repeated = pairs[1:][pairs[1:] == pairs[:-1]]
-            return np.bincount(repeated // piece.n_items, minlength=piece.n_sequences)
-
-        return self.piecewise(count)
 
     def known_of(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """The columns that are known before an event happens, at these rows. It becomes a query's `coming`."""

@@ -17,6 +17,7 @@ from datamodules.logs.log import Log
 from datamodules.logs.request import LogRequest
 from datamodules.network_inputs.trip_features import Recipe
 from datamodules.options import Column, SplitName
+from datamodules.utils.ragged import Ragged
 from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import Metric
 from datamodules.validation.splits import Splitter
@@ -112,7 +113,7 @@ class Layout:
         """What its own scores need of a file of answers, if the file has it."""
         return {}
 
-    def score_answers(self, items: np.ndarray, targets: np.ndarray, answers: pd.DataFrame) -> dict[str, float]:
+    def score_answers(self, items: np.ndarray, targets: Ragged, answers: pd.DataFrame) -> dict[str, float]:
         """Its own scores, where `answers` has the `answer_fields`."""
         return {}
 

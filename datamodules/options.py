@@ -12,7 +12,17 @@ from pydantic import BaseModel, ConfigDict, Field
 
 TIME = "time"
 USER = "user"
+# Columns of `Events` that the reader adds. The brackets keep them apart from a model's side columns.
+TYPE = "<type>"
+"""The key of each event's type."""
+WEIGHT = "<weight>"
+IS_TARGET = "<target>"
+TIE_BREAKER = "<tie-breaker>"
+"""A hash of the further time columns. Events that differ in it are not one step."""
+ITEM_KEY = "<item>"
+"""The key of each item's id, which tells apart the items that a run does not know."""
 
+CONDITION_FLAGS = ("where", "target")
 SplitName = Literal["time", "last", "folds", "none"]
 
 
@@ -61,6 +71,14 @@ class DataOptions(Options):
     """Cut each user's events into trips at pauses longer than this, such as 30m or 2d."""
     where: list[str] = Field(default_factory=list)
     """Keep only the rows that meet a condition, such as event=view, 'rating>=4' or 'sku!~GIFT*'. May be repeated."""
+    predict: str | None = None
+    """What comes next: event, basket, or all items of a time such as 30d. Default: basket where times tie."""
+    type: str | None = None
+    """Column of the kind of event, such as view or purchase; or none. Default: one with a usual name."""
+    target: list[str] = Field(default_factory=list)
+    """Predict only the events that meet a condition, such as event=purchase. The rest are evidence. May be repeated."""
+    weight: str | None = None
+    """Column that weighs the events, such as a quantity."""
     time_format: str | None = None
     """How dates are written: day-first, month-first, year-first or a strptime pattern."""
     time_unit: str | None = None

@@ -17,6 +17,8 @@ from datamodules.layout import splitter_of
 from datamodules.network_inputs.options import InputOptions
 from datamodules.network_inputs.packing import PADDING, PackedRows, Packing, Windows
 from datamodules.network_inputs.shards import shards_of
+from datamodules.network_inputs.step_sets import Drawn, TargetSets
+from datamodules.steps import step_heads
 from datamodules.utils import disk
 
 USER_DROPOUT = 0.15
@@ -27,12 +29,26 @@ class Step(NamedTuple):
 
     batch: Batch
     targets: Tensor
+    """A row of tokens for each slot to predict, in a random order. A short one is padded with one of its own."""
+    shares: Tensor
+    """Each target's share of its row's loss."""
+    importances: Tensor | None
+    """The factor on each row's loss. None means 1."""
     weight: float
     """Turns this device's summed loss into a value whose mean over devices is the global batch's mean loss."""
     negatives: Tensor
     """The sorted tokens that a sampled softmax compares with. Empty for the exact one."""
     log_probabilities: Tensor
     """The log of each negative's probability of being drawn."""
+
+
+class _Targets(NamedTuple):
+    """For every slot of some rows, what `Step` and `Batch` hold for those to predict."""
+
+    tokens: np.ndarray
+    shares: np.ndarray
+    is_goal: np.ndarray
+    importances: np.ndarray
 
 
 class _PackedShard(NamedTuple):
@@ -81,9 +97,12 @@ class SequenceDataModule(LightningDataModule):
         self.events = events
         self.encoder, self.encoded = Encoder.fit(events, backwards, options, repeats)
 
-        self._shards = shards_of(events, backwards)
+        window = events.goal.window if options.objective == "causal" else None  # a masked slot sees the later steps
+        sets = self.encoded.sets
+        self._target_sets = TargetSets([events, backwards], sets, window) if sets else None
+        self._shards = shards_of(step_heads(events), step_heads(backwards))
         if not self._shards:
-            raise UsageError("Too little data: no sequence has two events left to train on.")
+            raise UsageError("Too little data: no sequence has two steps left to train on.")
         self._last_packed: _PackedShard | None = None
         self._steps_by_shard = np.array([self._packed(number).n_steps for number in range(len(self._shards))])
         self.n_steps = int(self._steps_by_shard.sum())
@@ -116,22 +135,42 @@ class SequenceDataModule(LightningDataModule):
         plan = self._plan_for(epoch, index)
         rows = plan.rows.take(plan.batches[index - plan.steps.start])
         random = np.random.default_rng([self.seed, epoch, index, 1])
-        targets = self.encoded.tokens[rows.events]
-        predicted = self._slots_to_predict(rows, targets, random)
+        targets = self._targets(rows, random)
+        predicted = self._slots_to_predict(rows, targets.shares.sum(axis=2) > 0, random)
         weight = world / max(int(predicted.sum()), 1)
 
         # A device without a row of its own still takes a step, on a row with nothing to predict.
-        has_rows = rank < len(targets)
+        has_rows = rank < len(predicted)
         own = slice(rank, None, world) if has_rows else slice(1)
+        dropped = torch.from_numpy(random.random(len(predicted))[own] < USER_DROPOUT)
         predicted = predicted[own] & has_rows
         batch = make_batch(self.encoder, self.encoded, rows.take(own), predicted)
+        # So that the network can also do without what a query may lack.
+        for name in OPTIONAL.keys() & batch.features.keys():
+            batch.features[name][dropped] = 0
+        if batch.members:
+            batch.members.kinds[dropped[batch.members.slots // predicted.shape[1]]] = 0
 
-        dropped = random.random(len(targets)) < USER_DROPOUT
-        for name in OPTIONAL.keys() & batch.features.keys():  # so that the network can also do without them
-            batch.features[name][torch.from_numpy(dropped[own])] = 0
-        own_targets = torch.from_numpy(targets[own][predicted]).long()
-        negatives, log_probabilities = self._negatives(random)
-        return Step(batch, own_targets, weight, negatives, log_probabilities)
+        tokens, shares, is_goal, importances = (torch.from_numpy(values[own][predicted]) for values in targets)
+        batch = batch._replace(is_goal=is_goal)
+        importances_if_any = importances if self.shape.marks else None
+        return Step(batch, tokens.long(), shares, importances_if_any, weight, *self._negatives(random))
+
+    def _targets(self, rows: PackedRows, random: np.random.Generator) -> _Targets:
+        """What each slot would be asked for. A rare item is no target."""
+        shape = rows.steps.shape
+        if self._target_sets:
+            drawn = self._target_sets.draw(rows.steps.ravel().clip(min=0), random)
+        else:
+            ones = np.ones(rows.steps.size, np.float32)
+            drawn = Drawn(rows.steps.reshape(-1, 1), ones[:, None], ones > 0, ones)
+        tokens = self.encoded.tokens[drawn.rows]
+        weights = drawn.weights * (tokens < self.shape.n_trained)
+        any_target = np.take_along_axis(tokens, (weights > 0).argmax(axis=1, keepdims=True), axis=1)
+        tokens = np.where(weights > 0, tokens, any_target)
+        shares = weights / weights.sum(axis=1, keepdims=True).clip(min=1e-30)
+        by_slot = (tokens, shares, drawn.is_goal, drawn.importances)
+        return _Targets(*(values.reshape(*shape, *values.shape[1:]) for values in by_slot))
 
     def _plan_for(self, epoch: int, index: int) -> _Plan:
         """The plan of the shard that this step belongs to."""
@@ -163,9 +202,9 @@ class SequenceDataModule(LightningDataModule):
             self._last_packed = _PackedShard(number, windows, packing, n_steps)
         return self._last_packed
 
-    def _slots_to_predict(self, rows: PackedRows, targets: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    def _slots_to_predict(self, rows: PackedRows, has_target: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Mask of the slots that count for the loss."""
-        predicted = (rows.events != PADDING) & (targets < self.shape.n_trained)
+        predicted = (rows.steps != PADDING) & has_target
         if self.options.objective == "masked":
             predicted &= self._masks(rows, random)
         # A CPU's bf16 products are compiled for each new size, so about 1% of the targets sit the epoch out.

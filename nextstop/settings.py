@@ -1,12 +1,13 @@
 """The settings of a run, apart from its model. Each field is a flag of `fit` and a keyword of `nextstop.fit`."""
 
+import builtins
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
 from datamodules.errors import UsageError, unknown
-from datamodules.options import DataOptions, Options, SplitName
+from datamodules.options import CONDITION_FLAGS, DataOptions, Options, SplitName
 
 MAX_RECOMMENDATIONS = 10_000
 
@@ -18,10 +19,12 @@ class ValidationSettings(Options):
 
     split: SplitName | None = None
     """What is held out. Default: time for a log with dates, folds for Booking.com trips, else last."""
+    cut: str | None = None
+    """The time from which the time split holds out, such as 2024-05-01. Default: where the last tenth begins."""
     folds: int = Field(5, ge=2, le=100)
     """How many folds the split `folds` makes."""
     metric: str | None = None
-    """What choices are made by: ndcg@K, hr@K or mrr@K. Default: ndcg@10, or a contest's own."""
+    """What choices are made by: ndcg, recall, precision, map, hr or mrr @K. Default: ndcg@10, or a contest's."""
     repeats: Literal["auto", "allow", "exclude"] = "auto"
     """Whether to recommend items of the history. auto: if at least 2% of the training events are repeats."""
     seed: int = Field(0, ge=0, lt=2**31)
@@ -44,7 +47,7 @@ class Resources(Options):
 class Settings(ValidationSettings, Resources, DataOptions):
     """All the settings of `fit` and `sweep`."""
 
-    def part(self, group: type[Parsed]) -> Parsed:
+    def part(self, group: builtins.type[Parsed]) -> Parsed:
         """The settings of one group, such as `Resources`."""
         return group(**{name: getattr(self, name) for name in group.model_fields})
 
@@ -67,8 +70,7 @@ def parse_flags(group: type[Parsed], *layers: Mapping[str, Any]) -> Parsed:
             if value is not None:
                 merged[name] = value
     given = {name: value for name, value in merged.items() if value not in ("", [""])}
-    if isinstance(given.get("where"), str):
-        given["where"] = [given["where"]]
+    given |= {name: [given[name]] for name in CONDITION_FLAGS if isinstance(given.get(name), str)}
     try:
         return group(**given)
     except ValidationError as error:

@@ -24,6 +24,7 @@ def item_graph(events: Events, weighted: bool, time_scale: float = np.inf) -> Da
 
     A weighted edge i -> j has min(3, ln(1 + count i / count j)) / (1 + gap / time_scale), which leads walks towards
     rare items, and 0.8 of that against the order of the events. Repeated edges add up.
+    The events of a step stand in a random order, so they are linked in a random chain, and steps by a random pair.
     """
     edges = torch.empty((2, 0), dtype=torch.long)
     weights = torch.empty(0, dtype=torch.double)

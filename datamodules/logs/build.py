@@ -1,6 +1,5 @@
 """Rows to a log: cleaned, cut into trips, coded, and parted from their coming events."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +11,8 @@ from datamodules.events import Events, Queries, Schema
 from datamodules.logs.ids import GrowingTexts
 from datamodules.logs.log import MAX_SEQUENCE_LENGTH, Log, SequenceIds
 from datamodules.logs.rows import LogRows
-from datamodules.options import USER, Column
-from datamodules.tables.time_scales import read_gap
+from datamodules.options import ITEM_KEY, USER
+from datamodules.tables.time_scales import read_duration
 from datamodules.utils import disk
 from datamodules.utils.arrays import spans
 from datamodules.utils.hashing import keys_of
@@ -49,7 +48,7 @@ def without_strays(rows: LogRows, are_queries: bool, notes: list[str]) -> LogRow
 
 def cut_into_trips(rows: LogRows, gap: str) -> LogRows:
     """Starts a new sequence after each pause longer than `gap`. The trips of `u` get the ids `u_1`, `u_2` and so on."""
-    longest_pause = read_gap(gap, rows.times)
+    longest_pause = read_duration("--session-gap", gap, rows.times)
     trip_ids = GrowingTexts()
     keys = disk.GrowingArray()
     sequences = disk.GrowingArray()
@@ -92,17 +91,20 @@ def coded_items(rows: LogRows, vocabulary: Vocabulary | None) -> tuple[Vocabular
     return Vocabulary(rows.item_ids[kept]), codes
 
 
-def to_events(rows: LogRows, codes: np.ndarray, n_items: int, columns: Mapping[str, Column], trips: bool) -> Events:
+def to_events(rows: LogRows, codes: np.ndarray, schema: Schema) -> Events:
     """Sorted rows as events, given the `codes` of their item ids. A row without an item gets the code COMING."""
     item_codes = np.append(codes, np.int32(COMING))  # a missing item's index is -1
     first_rows = rows.offsets[:-1]
+    columns = dict(rows.columns)
+    if schema.goal.has_sets and (codes == NO_ITEM).any():
+        columns[ITEM_KEY] = disk.taken(rows.item_keys, rows.items)
     return Events(
-        Schema(n_items=n_items, clock=rows.times.clock, trips=trips, columns=dict(columns)),
+        schema,
         items=disk.taken(item_codes, rows.items),
         times=rows.times.values,
         offsets=rows.offsets,
         keys=disk.taken(rows.keys, first_rows),
-        columns=rows.columns,
+        columns=columns,
         traits={} if rows.users is None else {USER: disk.taken(rows.users, first_rows)},
     )
 

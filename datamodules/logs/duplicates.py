@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from datamodules.logs.event_rows import IN_LIST, EventRows
+from datamodules.logs.goals import times_cannot_order
 from datamodules.logs.rows import LogRows
 from datamodules.tables.column_roles import is_row_number, normalised
 from datamodules.tables.values import texts
@@ -17,7 +18,7 @@ def duplicates(rows: LogRows, events: EventRows) -> np.ndarray:
     if not suspects.any():
         return suspects
     rest = _other_columns(rows, suspects, events)
-    has_single_times = _mostly_one_time(rows)
+    has_single_times = times_cannot_order(rows, events.roles, events.options)
 
     def within(piece: slice, offsets: np.ndarray) -> np.ndarray:
         owners = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
@@ -76,18 +77,6 @@ def _numbers_rows(column: pd.Series) -> bool:
         return True
     is_named_so = normalised(column.name).endswith(("id", "row", "number", "num", "line", "offset"))
     return is_named_so and texts(column).is_unique
-
-
-def _mostly_one_time(rows: LogRows) -> bool:
-    """Whether most sequences of several events give all their events the same time."""
-    n_several = n_single_timed = 0
-    for piece, offsets in rows.pieces():
-        several = np.diff(offsets) > 1
-        first, last = offsets[:-1][several], offsets[1:][several] - 1
-        same = [values[piece][first] == values[piece][last] for values in (rows.times.values, *rows.ties)]
-        n_several += len(first)
-        n_single_timed += int(np.all(same, axis=0).sum())
-    return 2 * n_single_timed > n_several
 
 
 def _plain_copies(keys: np.ndarray, sequences: np.ndarray) -> np.ndarray:

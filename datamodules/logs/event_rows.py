@@ -62,7 +62,7 @@ class EventRows:
         return self.has_lists and not any(name in self._lists for name in self.roles.times)
 
     def _filter(self) -> Filter:
-        return Filter(self.table.columns, self.roles.ids, self.options)
+        return Filter("--where", self.options.where, self.table.columns, self.roles.ids, self.options)
 
     @cached_property
     def _unfiltered_head(self) -> pd.DataFrame:

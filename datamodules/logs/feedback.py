@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from datamodules.errors import UsageError
+from datamodules.logs.marks import TYPES, listing
 from datamodules.tables.column_roles import normalised, words_of
 from datamodules.tables.values import holds_lists, labels
 
@@ -17,20 +18,17 @@ _DISLIKES = "dislike disliked hate skip skipped negative returned refunded cance
 LIKES = frozenset(start + word for word in _LIKES.split() for start in ("", "is", "has"))
 DISLIKES = frozenset(start + word for word in _DISLIKES.split() for start in ("", "is", "has"))
 RATINGS = frozenset(["rating", "ratings", "overall", "stars", "starrating", "score", "reviewscore", "bookrating"])
-KINDS = ("event", "action", "behavior", "behaviour", "interaction", "activity")
-TYPES = frozenset(["type", "btag", *(kind + ending for kind in KINDS for ending in ("", "type", "name"))])
 NO_AND_YES = ({"0", "0.0", "-1", "-1.0", "false", "no", "f", "n"}, {"1", "1.0", "true", "yes", "t", "y"})
 MOST_COUNTED = 100
-MOST_SHOWN = 8
 
 
 class Feedback:
     """Counts the values of the labels, ratings and event types that nothing uses."""
 
     def __init__(self, head: pd.DataFrame, used: Collection[str], filtered: Collection[str]) -> None:
-        """`filtered` has the columns of `--where`. If a label is among them, the user has said what counts."""
+        """`filtered` has the columns of `--where` and `--target`. A label among them says what counts."""
         unused = [name for name in head.columns.drop_duplicates(keep=False) if name not in [*used, *filtered]]
-        names = [name for name in unused if _is_label(name) or normalised(name) in RATINGS | TYPES]
+        names = [name for name in unused if _is_label(name) or normalised(name) in {*RATINGS, *TYPES}]
         self.counts: dict[str, Counter[str]] = {name: Counter() for name in names if not holds_lists(head[name])}
         self.is_settled = any(map(_is_label, filtered))
 
@@ -47,7 +45,8 @@ class Feedback:
             if normalised(name) not in TYPES and not self.is_settled:
                 _check_no_label(name, counts)
             if len(counts) > 1:
-                notes.append(f"{name!r} is not used, so every row counts alike{_listing(counts)}. --where keeps some.")
+                values = f": {listing(counts)}" if len(counts) <= MOST_COUNTED else ""
+                notes.append(f"{name!r} is not used, so every row counts alike{values}. --where keeps some.")
         return notes
 
 
@@ -63,13 +62,5 @@ def _check_no_label(name: str, counts: Counter[str]) -> None:
         only_wanted = shlex.quote(f"{name}={wanted[0].removesuffix('.0')}")
         raise UsageError(
             f"{name!r} looks like a label, and its {n_unwanted:,} rows of {unwanted[0]} would count as interest too. "
-            f"Pass --where {only_wanted}, or --where {shlex.quote(name + '~*')} to keep them."
+            f"Pass --where {only_wanted}, or --target {only_wanted} to keep them as evidence."
         )
-
-
-def _listing(counts: Counter[str]) -> str:
-    if len(counts) > MOST_COUNTED:
-        return ""
-    shown = [f"{value[:40]} ({count:,})" for value, count in counts.most_common(MOST_SHOWN)]
-    more = f" and {len(counts) - MOST_SHOWN} more" if len(counts) > MOST_SHOWN else ""
-    return f": {', '.join(shown)}{more}"

@@ -12,8 +12,10 @@ from datamodules.errors import UsageError, unknown
 from datamodules.events import Events, Queries, Schema
 from datamodules.layout import layouts
 from datamodules.logs.log import MAX_SEQUENCE_LENGTH
+from datamodules.logs.marks import marks_of_lists
 from datamodules.logs.scan import side_column
 from datamodules.options import TIME, USER, DataOptions
+from datamodules.steps import neutral_order, step_starts
 from datamodules.tables.text import about
 from datamodules.tables.time_scales import NO_TIME
 from datamodules.tables.times import read_times
@@ -36,16 +38,18 @@ def queries_from_lists(
     users: Sequence[Any] | None = None,
     ids: Sequence[Any] | None = None,
     options: DataOptions = DataOptions(),  # noqa: B008
+    marks: Mapping[str, PerEvent] | None = None,
 ) -> Queries:
     """One query for each history, in the order given. The result's schema lists only what was given.
 
-    `times` and each of `fields` have a value for every event; `users`, the sequences' `ids` and each of `coming` have
-    one for every history. `schema` and `options` are the run's.
+    `times` and each of `fields` and `marks` (types, weights, targets) have a value for every event; `users`, the
+    sequences' `ids` and each of `coming` have one for every history. `schema` and `options` are the run's.
     """
     if not _is_sequence(histories) or not all(map(_is_flat_sequence, histories)):
         raise UsageError("Each must be a list of item ids, such as [['a', 'b'], ['c']].")
     lengths = np.array([len(history) for history in histories], dtype=np.int64)
-    items = vocabulary.encode([text_of(item) for history in histories for item in history])
+    item_ids = [text_of(item) for history in histories for item in history]
+    items = vocabulary.encode(item_ids)
     fields = fields or {}
     coming = coming or {}
     _check_names(fields, coming, schema)
@@ -56,6 +60,8 @@ def queries_from_lists(
         name: side_column(_per_event(name, values, lengths), schema.columns[name], options, event_times)
         for name, values in fields.items()
     }
+    given_marks = {name: _per_event(name, values, lengths) for name, values in (marks or {}).items()}
+    columns |= marks_of_lists(given_marks, schema, options)
     coming_columns = _coming_columns(coming, lengths, schema, options)
     for name in layouts()[schema.layout].sequence_columns:
         if name in coming_columns and name not in columns:
@@ -69,6 +75,9 @@ def queries_from_lists(
     if times is not None:
         by_time = np.lexsort((event_times, events.owners))
         events = events.gather(slice(None), by_time, lengths)
+        item_keys = keys_of(item_ids)[by_time]
+        within_steps = neutral_order(step_starts(events), item_keys, events.times, events.columns)
+        events = events.gather(slice(None), within_steps, lengths)
     events = events.newest(MAX_SEQUENCE_LENGTH)
     if not events.timed and events.times is not positions:
         events = replace(events, times=events.positions)

@@ -1,24 +1,27 @@
 """A table to a log: choose the columns, read the rows, order them and code them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
 import pandas as pd
 
 from datamodules.errors import UsageError
-from datamodules.events import Queries
+from datamodules.events import Queries, Schema
 from datamodules.logs.build import coded_items, cut_into_trips, to_events, without_gaps, without_strays
 from datamodules.logs.column_checks import check_guesses, roles_by_name, with_sessions_apart
 from datamodules.logs.duplicates import duplicates
 from datamodules.logs.event_rows import EventRows
 from datamodules.logs.feedback import Feedback
+from datamodules.logs.goals import choose_goal, in_steps
 from datamodules.logs.ids import PLACEHOLDERS, taken_texts
 from datamodules.logs.item_lists import item_separator
 from datamodules.logs.log import Log
+from datamodules.logs.marks import Marks
 from datamodules.logs.request import LogRequest
 from datamodules.logs.rows import LogRows
 from datamodules.logs.scan import Scan, SideColumn
-from datamodules.options import TIME, DataOptions
+from datamodules.options import TIME, TYPE, DataOptions
 from datamodules.tables.column_roles import Roles, need
 from datamodules.tables.part import as_column
 from datamodules.tables.table import Table
@@ -35,16 +38,27 @@ def log_from_table(table: Table, request: LogRequest, no_items: frozenset[str] =
         notes = [] if table.is_lines else passed_over
         events = _event_rows(table, request, options, notes)
         roles = events.roles
-        rows = _scan(events, request, no_items, notes).in_order()
+        marks = Marks(events, request.remembered, request.is_queries)
+        rows = _scan(events, marks, request, no_items, notes).in_order()
         if roles.times:
             rows = rows.drop(duplicates(rows, events), "logged twice", notes)
         rows = without_strays(rows, request.is_queries, notes)
         gap = options.session_gap if roles.times or "session_gap" not in request.remembered else None
         if gap:
             rows = cut_into_trips(rows, gap)
-        rows = without_gaps(rows, notes)
+        choice = choose_goal(rows, roles, options, request.remembered)
+        rows = without_gaps(in_steps(rows) if choice.goal.steps else rows, notes)
         vocabulary, codes = coded_items(rows, request.vocabulary)
-        coded = to_events(rows, codes, len(vocabulary), request.columns, trips=bool(gap) or roles.are_trips)
+        schema = Schema(
+            n_items=len(vocabulary),
+            clock=rows.times.clock,
+            trips=bool(gap) or roles.are_trips,
+            columns=dict(request.columns),
+            goal=choice.goal,
+            types=marks.types,
+        )
+        coded = to_events(rows, codes, schema)
+        options = options.model_copy(update={"predict": choice.predict, "type": marks.type_flag})
     ids = as_column(taken_texts(rows.sequence_ids, disk.taken(rows.sequences, coded.first_rows)))
     return Log(
         coded,
@@ -56,6 +70,7 @@ def log_from_table(table: Table, request: LogRequest, no_items: frozenset[str] =
         name=request.name,
         notes=[*table.notes, *notes],
         form=table.form,
+        goal_reason=choice.reason,
         sequence_type=None if gap or len(roles.sequence) > 1 else table.type_of(roles.sequence[0]),
         item_type=table.type_of(roles.item),
     )
@@ -79,17 +94,20 @@ def _event_rows(table: Table, request: LogRequest, options: DataOptions, notes: 
     return events
 
 
-def _scan(events: EventRows, request: LogRequest, no_items: frozenset[str], notes: list[str]) -> LogRows:
+def _scan(events: EventRows, marks: Marks, request: LogRequest, no_items: frozenset[str], notes: list[str]) -> LogRows:
     sides = {name: _side_column(events, name, request) for name in request.columns if name != TIME}
-    used = [*events.roles.names, *(side.name for side in sides.values())]
+    used = [*events.roles.names, *(side.name for side in sides.values()), *marks.columns]
     reads_coming_events = any(column.known for column in request.columns.values())
-    scan = Scan(events.roles, events.options, sides, no_items, reads_coming_events)
-    feedback = Feedback(events.head, events.head.columns if request.is_queries else used, events.filtered_columns)
+    scan = Scan(events.roles, events.options, sides, marks, no_items, reads_coming_events)
+    filtered = [*events.filtered_columns, *marks.target.columns]
+    feedback = Feedback(events.head, events.head.columns if request.is_queries else used, filtered)
     for piece in events.pieces([*used, *feedback.counts], each_must_match="where" not in request.remembered):
         scan.add(piece)
         feedback.add(piece)
-    notes += [*events.notes, *feedback.conclude()]
-    return scan.finish(notes)
+    notes += [*events.notes, *feedback.conclude(), *marks.conclude()]
+    rows = scan.finish(notes)
+    columns = {name: values for name, values in rows.columns.items() if name != TYPE or marks.types}
+    return replace(rows, columns=columns)
 
 
 def _side_column(events: EventRows, name: str, request: LogRequest) -> SideColumn:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from datamodules.events import Events, Queries
 from datamodules.options import DataOptions
+from datamodules.tables.time_scales import SCALES
 from datamodules.vocabulary import Vocabulary
 
 MAX_SEQUENCE_LENGTH = 10_000
@@ -39,6 +40,8 @@ class Log:
     """What the user should hear about the reading: rows dropped, sequences cut, files missing."""
     form: str = ""
     """What kind of file it was taken for."""
+    goal_reason: str = "as the layout has it"
+    """Why the events that share a time are a step, or are not."""
     titles: np.ndarray = field(default_factory=lambda: np.array([], dtype=object))
     """By item code, where `--items` has a title or name column: the empty text for an item that has none."""
     has_item_table: bool = False
@@ -46,3 +49,18 @@ class Log:
     sequence_type: pa.DataType | None = None
     item_type: pa.DataType | None = None
     """The types that the ids came in, if the source has types."""
+
+    def time_text(self, time: int) -> str:
+        """A time as users write it: a date in UTC, or a plain number."""
+        if self.events.schema.clock == "date":
+            return str(np.datetime64(time, "ns").astype("datetime64[s]"))
+        return f"{time / SCALES[self.options.time_unit or 'count']:,.10g}"
+
+    @property
+    def goal_text(self) -> str:
+        """What is predicted, in a few words."""
+        goal = self.events.goal
+        coming = "the items of the next step" if goal.steps else "the next event"
+        if goal.window is not None:
+            coming = f"all items of the next {self.options.predict}"
+        return f"{coming} with {', '.join(goal.target)}" if goal.target else coming

@@ -5,10 +5,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from datamodules.logs.log import SYNTHETIC_MARKER, SYNTHETIC_TRIPS
-from datamodules.options import Column, DataOptions
-from datamodules.tables.column_roles import USERS, USUAL, find, flagged, names_in, time_names
+from datamodules.options import CONDITION_FLAGS, Column, DataOptions
+from datamodules.tables.column_roles import NO_COLUMN, USERS, USUAL, find, flagged, names_in, time_names
 from datamodules.tables.conditions import Condition
 from datamodules.tables.nested import with_fields
 from datamodules.tables.sequence_lines import check_no_table
@@ -83,20 +84,24 @@ class LogRequest:
     def options_for(self, columns: list[str]) -> tuple[DataOptions, list[str]]:
         """The options that a table with these columns is read by, and a note on the flags that are passed over."""
         options = self.options
-        named = {flag: [getattr(options, flag)] for flag in ("item", "user") if getattr(options, flag)}
+        named = {flag: [getattr(options, flag)] for flag in ("item", "user", "weight") if getattr(options, flag)}
+        if options.type not in (None, NO_COLUMN):
+            named["type"] = [options.type]
         named = {"sequence": names_in(options.sequence, columns), **named}
         named["time"] = time_names(columns, options)
         lacking = [flag for flag, names in named.items() if not all(find(columns, name) for name in names)]
         absent = [flag for flag in lacking if flag in self.remembered]
 
-        where = options.where
-        if "where" in self.remembered:
-            where = [condition for condition in where if find(columns, Condition.parse(condition).column)]
-        changes = dict.fromkeys(absent) | {"where": where}
+        changes: dict[str, Any] = dict.fromkeys(absent)
         if "session_gap" in self.remembered and "user" in absent and not find(columns, *USERS):
             changes["session_gap"] = None
 
         passed_over = [f"--{flag} {getattr(options, flag)}" for flag in absent]
-        passed_over += [f"--where {condition}" for condition in options.where if condition not in where]
+        for flag in CONDITION_FLAGS:
+            if flag not in self.remembered:
+                continue
+            conditions = getattr(options, flag)
+            changes[flag] = [text for text in conditions if find(columns, Condition.parse(text).column)]
+            passed_over += [f"--{flag} {text}" for text in conditions if text not in changes[flag]]
         notes = [f"Passed over {', '.join(passed_over)}: there is no such column."] if passed_over else []
         return options.model_copy(update=changes), notes

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from datamodules.errors import UsageError
 from datamodules.logs.ids import GrowingTexts, ids_in, notes_on
+from datamodules.logs.marks import Marks
 from datamodules.logs.rows import LogRows, Places, dropped
 from datamodules.options import Column, DataOptions
 from datamodules.tables.column_roles import Roles
@@ -18,7 +19,7 @@ from datamodules.tables.part import as_column
 from datamodules.tables.time_scales import NO_TIME, Times
 from datamodules.tables.times import is_time_of_day, read_times, times_of_day
 from datamodules.tables.values import Labels, bad_cell, labels, numbers, place_of, vectors
-from datamodules.utils.arrays import section
+from datamodules.utils.arrays import prefixed, section
 from datamodules.utils.disk import GrowingArray
 from datamodules.utils.hashing import keys_of
 from datamodules.utils.threads import side_by_side
@@ -51,6 +52,7 @@ class Scan:
         roles: Roles,
         options: DataOptions,
         sides: Mapping[str, SideColumn],
+        marks: Marks,
         no_items: frozenset[str],
         reads_coming_events: bool,
     ) -> None:
@@ -58,6 +60,7 @@ class Scan:
         self.roles = roles
         self.options = options
         self.sides = sides
+        self.marks = marks
         self.no_items = no_items
         self.reads_coming_events = reads_coming_events
         self._arrays: dict[str, GrowingArray] = defaultdict(GrowingArray)
@@ -104,6 +107,7 @@ class Scan:
             arrays["users"] = np.where(people.codes >= 0, people.keys(), keys)  # else the sequence is its own
         for name, side in self.sides.items():
             arrays[f"columns.{name}"] = side_column(piece[side.name], side.column, self.options, times, side.width)
+        arrays |= prefixed("columns", self.marks.of(piece, happened=items.codes[rows] >= 0))
 
         timeless = times == NO_TIME
         self._tally(piece.index, timeless, "without a time")

@@ -12,13 +12,13 @@ class InputOptions(Options):
     """The part of a network's spec that decides what it is fed."""
 
     max_length: int = Field(50, ge=1, le=2048)
-    """The most events that a prediction looks back on. Longer sequences train in several windows."""
+    """The most steps (events, or baskets) that a prediction looks back on. A longer sequence trains in pieces."""
     objective: Literal["causal", "masked"] = "causal"
     """Predict each event from those before it, or hide some events and predict them from both sides."""
     mask_rate: float | None = Field(None, gt=0, lt=1)
     """The share of events that the masked objective hides. Null: 0.2 on trips, where each stop matters, else 0.4."""
     batch_size: int | None = Field(None, ge=2, le=2**20)
-    """Events a step, over all devices together. Null: a 128th of the log, from 256 to 4,096."""
+    """Slots (events, or baskets) a batch, over all devices together. Null: a 128th of the log, from 256 to 4,096."""
     loss: Literal["auto", "exact", "sampled"] = "auto"
     """Softmax over the catalogue, or over shared negatives. `auto` samples above four times `negatives` items."""
     negatives: int = Field(4096, ge=1, le=2**20)

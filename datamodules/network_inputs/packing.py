@@ -1,4 +1,4 @@
-"""Windows of events packed side by side into rows, so that padding costs next to nothing."""
+"""Windows of steps packed side by side into rows, so that padding costs next to nothing."""
 
 from typing import NamedTuple, Self
 
@@ -11,14 +11,14 @@ PADDING = -1
 
 
 class Windows(NamedTuple):
-    """Runs of consecutive events, each within one sequence."""
+    """Runs of consecutive steps, each within one sequence."""
 
     starts: np.ndarray
     lengths: np.ndarray
 
     @classmethod
     def tiling(cls, starts: np.ndarray, stops: np.ndarray, limit: int) -> Self:
-        """Every range cut into windows from its end, so that the newest events have the fullest context."""
+        """Every range cut into windows from its end, so that the newest steps have the fullest context."""
         n_windows = -((starts - stops) // limit)  # the range's length over the limit, rounded up
         # A range's nth window ends n * limit before the range does.
         ends = np.repeat(stops, n_windows) - spans(np.zeros_like(n_windows), n_windows) * limit
@@ -32,13 +32,13 @@ class Windows(NamedTuple):
 class PackedRows(NamedTuple):
     """Windows laid out in rows, as two arrays of rows x slots."""
 
-    events: np.ndarray
-    """The event in each slot, or PADDING."""
+    steps: np.ndarray
+    """The step in each slot, or PADDING."""
     positions: np.ndarray
     """The slot's place in its window. A slot of padding is a window of its own."""
 
     def take(self, rows: Selection) -> "PackedRows":
-        return PackedRows(self.events[rows], self.positions[rows])
+        return PackedRows(self.steps[rows], self.positions[rows])
 
 
 class Packing(NamedTuple):
@@ -60,11 +60,11 @@ class Packing(NamedTuple):
         """Lays out windows that have the lengths which were packed."""
         slots = spans(self.places, windows.lengths)
         within = slots - np.repeat(self.places, windows.lengths)
-        events = np.full(self.n_rows * self.width, PADDING)
+        steps = np.full(self.n_rows * self.width, PADDING)
         positions = np.zeros(self.n_rows * self.width, np.int32)
-        events[slots] = np.repeat(windows.starts, windows.lengths) + within
+        steps[slots] = np.repeat(windows.starts, windows.lengths) + within
         positions[slots] = within
-        return PackedRows(events.reshape(-1, self.width), positions.reshape(-1, self.width))
+        return PackedRows(steps.reshape(-1, self.width), positions.reshape(-1, self.width))
 
 
 @kernel

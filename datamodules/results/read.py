@@ -35,17 +35,15 @@ def read_recommendations(source: DataSource) -> pd.DataFrame:
 
 
 def read_truth(source: DataSource) -> pd.DataFrame:
-    """Each query's true item, as sequence_id and item_id. A contest's answers may have further columns."""
+    """Each query's distinct true items in adjacent rows of sequence_id and item_id. A contest adds columns."""
     with about(label_of(source)), open_table(source, [*_QUERY_NAMES, *_ANSWER_NAMES], lines=True) as opened:
         table = _with_answer_names(opened) if opened.numbered else opened.frame()
         sequence, item = _answer_columns(table)
         frame = pd.DataFrame({"sequence_id": _ids(table[sequence]), "item_id": _ids(table[item])})
         for layout in layouts().values():
             frame = frame.assign(**layout.answer_fields(table))
-        again = frame["sequence_id"].duplicated()
-        if again.any():
-            raise bad_cell(table[sequence], again, "already has an answer. Give each query one.")
-    return frame.reset_index(drop=True)
+    frame = frame.drop_duplicates(["sequence_id", "item_id"])
+    return frame.iloc[np.argsort(frame["sequence_id"].factorize()[0], kind="stable")].reset_index(drop=True)
 
 
 def _check_no_repeat(frame: pd.DataFrame, column: str, noun: str) -> None:

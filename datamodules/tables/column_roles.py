@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from datamodules.errors import UsageError
 from datamodules.options import DataOptions
 
-ROW_ORDER = "none"
-"""The --time that keeps the order of the rows."""
+NO_COLUMN = "none"
+"""The --time that keeps the order of the rows, and the --type that tells no events apart."""
 
 
 def _spellings(plain: str, with_id: str) -> list[str]:
@@ -87,9 +87,10 @@ def need(columns: Iterable[str], name: str, purpose: str) -> str:
 
 def flagged(options: DataOptions) -> list[str]:
     """Every column that a flag names."""
-    time = None if options.time == ROW_ORDER else options.time
+    time = None if options.time == NO_COLUMN else options.time
     joined = [name for names in (options.sequence, time) if names for name in names.split(",")]
-    return [name for name in (*joined, options.item, options.user) if name]
+    kind = None if options.type == NO_COLUMN else options.type
+    return [name for name in (*joined, options.item, options.user, kind, options.weight) if name]
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,11 @@ class Roles:
     @property
     def are_trips(self) -> bool:
         return _names_trips(self.sequence[-1])
+
+    @property
+    def are_people(self) -> bool:
+        """Whether a sequence is all that one person did."""
+        return self.sequence == [self.user] or normalised(self.sequence[-1]) in USERS
 
     @property
     def ids(self) -> list[str]:
@@ -148,14 +154,14 @@ def names_in(flag: str | None, columns: Sequence[str]) -> list[str]:
 
 
 def time_names(columns: Sequence[str], options: DataOptions) -> list[str]:
-    return [] if options.time == ROW_ORDER else names_in(options.time, columns)
+    return [] if options.time == NO_COLUMN else names_in(options.time, columns)
 
 
 def which_time(doubtful: Sequence[str]) -> UsageError:
     """The error that asks whether one of these columns is the time."""
     return UsageError(
         f"Does {' or '.join(map(repr, doubtful))} order the events? "
-        f"Pass --time {doubtful[0]!r}, say, or --time {ROW_ORDER} to keep the order of the rows."
+        f"Pass --time {doubtful[0]!r}, say, or --time {NO_COLUMN} to keep the order of the rows."
     )
 
 

@@ -3,7 +3,7 @@
 import fnmatch
 import operator
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -29,11 +29,11 @@ class Condition(NamedTuple):
     value: str
 
     @classmethod
-    def parse(cls, text: str) -> Self:
+    def parse(cls, text: str, flag: str = "--where") -> Self:
         found = _FORM.fullmatch(text)
         if not found:
             raise UsageError(
-                f"--where {text} is not a column, then one of = != < <= > >= ~ !~, then a value. "
+                f"{flag} {text} is not a column, then one of = != < <= > >= ~ !~, then a value. "
                 "In a shell, put it in quotes."
             )
         column, sign, value = found.groups()
@@ -118,12 +118,15 @@ class Condition(NamedTuple):
 
 
 class Filter:
-    """The conditions of `--where`, over the pieces of a table. It counts the rows that each one matches."""
+    """The conditions of a flag, over the pieces of a table. It counts the rows that each one matches."""
 
-    def __init__(self, columns: Sequence[str], ids: Collection[str], options: DataOptions) -> None:
+    def __init__(
+        self, flag: str, written: Iterable[str], columns: Sequence[str], ids: Collection[str], options: DataOptions
+    ) -> None:
         """`ids` names the columns that hold ids, besides those that are named so."""
-        parsed = map(Condition.parse, options.where)
-        self.conditions = [each._replace(column=need(columns, each.column, "--where")) for each in parsed]
+        parsed = (Condition.parse(text, flag) for text in written)
+        self.flag = flag
+        self.conditions = [each._replace(column=need(columns, each.column, flag)) for each in parsed]
         self.columns = list(dict.fromkeys(condition.column for condition in self.conditions))
         self._ids = {name for name in self.columns if name in ids or names_id(name)}
         self._options = options
@@ -132,6 +135,10 @@ class Filter:
 
     def kept(self, piece: pd.DataFrame) -> pd.DataFrame:
         """The rows that meet the conditions."""
+        return piece[self.met_by(piece)] if self.conditions else piece
+
+    def met_by(self, piece: pd.DataFrame) -> np.ndarray:
+        """Mask of the rows that meet the conditions, of which there must be one."""
         required = []
         alternatives: dict[str, np.ndarray] = {}
         for condition in self._n_matched:
@@ -142,13 +149,13 @@ class Filter:
                 alternatives[name] = alternatives.get(name, False) | holds
             else:
                 required.append(holds)
-        kept = piece[np.all([*required, *alternatives.values()], axis=0)] if self.conditions else piece
+        is_met = np.all([*required, *alternatives.values()], axis=0)
         self._n_rows += len(piece)
-        self._n_kept += len(kept)
-        return kept
+        self._n_kept += int(is_met.sum())
+        return is_met
 
-    def conclude(self, head: pd.DataFrame, each_must_match: bool) -> list[str]:
-        """Notes on what was filtered. It is an error if no row is left, or one condition matched none."""
+    def conclude(self, head: pd.DataFrame, each_must_match: bool, verb: str = "Kept") -> list[str]:
+        """Notes on how many rows were chosen. It is an error if no row is left, or one condition matched none."""
         if not self.conditions:
             return []
         for condition, n_matched in self._n_matched.items():
@@ -159,8 +166,8 @@ class Filter:
             raise UsageError(f"No row meets all of {', '.join(map(str, self.conditions))}.")
         idle = [str(condition) for condition, n in self._n_matched.items() if n == self._n_rows]
         remark = f" Every row has {' and '.join(idle)}." if idle and each_must_match else ""
-        flags = " ".join(f"--where {condition}" for condition in self.conditions)
-        return [f"Kept {self._n_kept:,} of {self._n_rows:,} rows by {flags}.{remark}"]
+        flags = " ".join(f"{self.flag} {condition}" for condition in self.conditions)
+        return [f"{verb} {self._n_kept:,} of {self._n_rows:,} rows by {flags}.{remark}"]
 
 
 def _as_numbers(written: pd.Series, decimal: str | None) -> pd.Series | None:

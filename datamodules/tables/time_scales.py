@@ -44,20 +44,20 @@ def unit_named(word: str) -> str:
     return word
 
 
-def read_gap(gap: str, times: Times) -> int:
-    """A --session-gap on the scale of the times. A bare number counts what the time column does."""
-    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-zA-Z]*)\s*", gap)
+def read_duration(flag: str, text: str, times: Times) -> int:
+    """A flag's length of time, on the scale of the times. A bare number counts what the time column does."""
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-zA-Z]*)\s*", text)
     if not found or (found[2] and unit_named(found[2]) not in DURATIONS):
-        raise UsageError(f"--session-gap {gap} is not a length of time such as 90s, 30m, 6h or 2d.")
+        raise UsageError(f"{flag} {text} is not a length of time such as 90s, 30m, 6h or 2d.")
     if times.clock == "none":
-        raise UsageError("--session-gap needs times. Name their column with --time.")
+        raise UsageError(f"{flag} needs times. Name their column with --time.")
     if found[2] and times.clock == "counter" and times.unit not in DURATIONS:
         raise UsageError(
             f"The times are plain numbers. Say what they count with --time-unit, or drop the {found[2]!r}."
         )
     unit = unit_named(found[2]) or times.unit
     if unit is None:
-        raise UsageError(f"--session-gap {gap} needs a unit, as in {gap}s, {gap}m, {gap}h or {gap}d.")
+        raise UsageError(f"{flag} {text} needs a unit, as in {text}s, {text}m, {text}h or {text}d.")
     return round(float(found[1]) * SCALES[unit])
 
 

@@ -14,9 +14,9 @@ from datamodules.utils.arrays import (
     prefixed,
     save_arrays,
     section,
-    select,
 )
 from datamodules.utils.hashing import fingerprint
+from datamodules.utils.ragged import Ragged
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,8 @@ class HeldOut:
     """Queries with their answers."""
 
     queries: Queries
-    targets: np.ndarray
+    targets: Ragged
+    """The distinct items that answer each query, of which there is at least one."""
     share: float = 1.0
     """The share of its queries that the split gave. It is below 1 where they were too many."""
 
@@ -32,7 +33,7 @@ class HeldOut:
         return len(self.targets)
 
     def take(self, rows: Selection) -> "HeldOut":
-        return HeldOut(self.queries.take(rows), select(self.targets, rows), self.share)
+        return HeldOut(self.queries.take(rows), self.targets.take(rows), self.share)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -47,11 +48,12 @@ class HeldOut:
     def load(cls, path: Path) -> Self:
         arrays = map_arrays(path.with_suffix(".answers"))
         queries = Queries(Events.load(path), section("coming", arrays), arrays.get("existing"))
-        return cls(queries, arrays["targets"])
+        return cls(queries, Ragged(arrays["targets"], arrays["target_offsets"]))
 
     def _arrays(self) -> dict[str, np.ndarray]:
         existing = {} if self.queries.existing is None else {"existing": self.queries.existing}
-        return {"targets": self.targets, **prefixed("coming", self.queries.coming), **existing}
+        targets = {"targets": self.targets.values, "target_offsets": self.targets.offsets}
+        return targets | prefixed("coming", self.queries.coming) | existing
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +62,10 @@ class Fold:
 
     visible: Events
     held_out: HeldOut
+    cut: int | None = None
+    """Under the time split, the time from which nothing is visible."""
+    asks_at_cut: bool = False
+    """Whether the queries are what the sequences that were there at the cut did next."""
 
     @classmethod
     def of(cls, visible: Events, held_out: HeldOut) -> Self:

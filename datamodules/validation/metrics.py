@@ -1,6 +1,7 @@
-"""Accuracy over the whole catalogue, for one target a query."""
+"""Accuracy over the whole catalogue, for a set of targets a query."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from datamodules.errors import UsageError
 from datamodules.utils import disk
-from datamodules.utils.arrays import select
+from datamodules.utils.ragged import Ragged
 
 DEPTH = 200
 """How many items a run keeps for each held-out query, and so the largest k of a metric."""
@@ -17,11 +18,52 @@ MAX_VALIDATION_QUERIES = 20_000
 MIN_SCORED = 10
 """With fewer held-out queries than this, a fit gives no score."""
 CUT_OFFS = (4, 10, 20, 50)
-GAINS = {
-    "hr": lambda ranks: np.ones_like(ranks),
-    "ndcg": lambda ranks: 1 / np.log2(ranks + 1),
-    "mrr": lambda ranks: 1 / ranks,
+BOOTSTRAP_VALUES = 1000
+"""Gains that take more distinct values are rounded to so many steps before they are resampled."""
+
+
+class Hits(NamedTuple):
+    """The targets that stand in the top k, query by query and best first."""
+
+    queries: np.ndarray
+    ranks: np.ndarray
+    numbers: np.ndarray
+    """Among the hits of its query, from 1."""
+    n_targets: np.ndarray
+    """Of its query."""
+    k: int
+
+    @classmethod
+    def of(cls, ranks: Ragged, k: int) -> Self:
+        is_hit = ranks.values <= k
+        packed = np.sort(ranks.owners[is_hit] * (k + 1) + ranks.values[is_hit].astype(np.int64))
+        queries, hit_ranks = np.divmod(packed, k + 1)
+        numbers = np.arange(len(queries)) - queries.searchsorted(queries) + 1
+        return cls(queries, hit_ranks, numbers, ranks.sizes[queries], k)
+
+    @property
+    def most(self) -> np.ndarray:
+        """How many hits each one's query could have."""
+        return np.minimum(self.n_targets, self.k)
+
+
+def _discounts(ranks: np.ndarray) -> np.ndarray:
+    return 1 / np.log2(ranks + 1)
+
+
+def _ideal_sums(hits: Hits) -> np.ndarray:
+    return np.cumsum(_discounts(np.arange(1, hits.k + 1)))[hits.most - 1]
+
+
+GAINS: dict[str, Callable[[Hits], np.ndarray]] = {
+    "hr": lambda hits: hits.numbers == 1,
+    "ndcg": lambda hits: _discounts(hits.ranks) / _ideal_sums(hits),
+    "mrr": lambda hits: (hits.numbers == 1) / hits.ranks,
+    "recall": lambda hits: 1 / hits.n_targets,
+    "precision": lambda hits: np.full(len(hits.ranks), 1 / hits.k),
+    "map": lambda hits: hits.numbers / hits.ranks / hits.most,
 }
+"""What each hit adds to its query's score."""
 
 
 class Metric(NamedTuple):
@@ -32,29 +74,54 @@ class Metric(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Reads text such as `ndcg@10`. With one target a query, accuracy and recall are the hit rate."""
-        found = re.fullmatch(r"(ndcg|mrr|hr|hit_?rate|accuracy|recall)@(\d+)", text.strip().lower())
+        """Reads text such as `ndcg@10`. Accuracy is the hit rate."""
+        found = re.fullmatch(rf"({'|'.join(GAINS)}|hit_?rate|accuracy)@(\d+)", text.strip().lower())
         if not found or not 1 <= int(found[2]) <= DEPTH:
-            raise UsageError(f"Unknown metric {text!r}. Use ndcg@K, mrr@K or hr@K (accuracy@K), K from 1 to {DEPTH}.")
+            names = ", ".join(f"{name}@K" for name in GAINS)
+            raise UsageError(f"Unknown metric {text!r}. Use one of {names}, with K from 1 to {DEPTH}.")
         name = found[1] if found[1] in GAINS else "hr"
         return cls(name, int(found[2]))
 
     def __str__(self) -> str:
         return f"{self.name}@{self.k}"
 
-    def gains(self, ranks: np.ndarray) -> np.ndarray:
+    def gains(self, ranks: Ragged) -> np.ndarray:
         """What each query adds to the metric, whose value is their mean."""
-        return np.where(ranks <= self.k, GAINS[self.name](ranks), 0.0)
+        hits = Hits.of(ranks, self.k)
+        return np.bincount(hits.queries, GAINS[self.name](hits), len(ranks)).astype(float)
 
-    def of(self, items: np.ndarray, targets: np.ndarray) -> float:
-        """The metric's value for one ranked row of `items` per target."""
+    def of(self, items: np.ndarray, targets: Ragged) -> float:
+        """The metric's value for one ranked row of `items` a query."""
         return float(self.gains(ranks_of(items, targets)).mean())
 
+    def target_weights(self, n_targets: np.ndarray) -> np.ndarray:
+        """What one target is worth to a query that has so many, relative to a query's only target."""
+        if self.name == "precision":
+            return np.ones(len(n_targets))
+        if self.name in ("hr", "mrr"):  # any one of them will do
+            return 1 / n_targets
+        ones = np.ones_like(n_targets)
+        return GAINS[self.name](Hits(np.arange(len(ones)), ones, ones, n_targets, self.k))
 
-def ranks_of(items: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Each target's rank in its row, from 1, or infinity. A negative code is no item, and never a hit."""
-    hits = (items == targets[:, None]) & (items >= 0)
-    return np.where(hits.any(axis=1), hits.argmax(axis=1) + 1.0, np.inf)
+
+def ranks_of(items: np.ndarray, targets: Ragged) -> Ragged:
+    """Each target's rank in its query's row, from 1, or infinity. A negative code is no item, and never a hit."""
+
+    def rank(piece: slice) -> np.ndarray:
+        wanted = targets.values[piece, None]
+        hits = (items[targets.owners[piece]] == wanted) & (wanted >= 0)
+        return np.where(hits.any(axis=1), hits.argmax(axis=1) + 1.0, np.inf)
+
+    return targets.with_values(disk.joined(map(rank, disk.pieces(len(targets.values), items.shape[1]))))
+
+
+def hits_among(items: np.ndarray, targets: Ragged) -> np.ndarray:
+    """Mask of the cells of `items` that hold one of their query's targets."""
+    ranks = ranks_of(items, targets).values
+    is_listed = np.isfinite(ranks)
+    hits = np.zeros(items.shape, bool)
+    hits[targets.owners[is_listed], ranks[is_listed].astype(int) - 1] = True
+    return hits
 
 
 def upper_median(values: np.ndarray) -> float:
@@ -68,7 +135,7 @@ def rare_half(target_counts: np.ndarray) -> np.ndarray:
 
 
 def summarise(
-    items: np.ndarray, targets: np.ndarray, metric: Metric, target_counts: np.ndarray | None = None, n_items: int = 0
+    items: np.ndarray, targets: Ragged, metric: Metric, target_counts: np.ndarray | None = None, n_items: int = 0
 ) -> dict[str, float]:
     """Every metric at the usual cut-offs, by name.
 
@@ -80,7 +147,7 @@ def summarise(
 def summarise_in_pieces(
     items_of: Callable[[slice], np.ndarray],
     depth: int,
-    targets: np.ndarray,
+    targets: Ragged,
     metric: Metric,
     target_counts: np.ndarray | None,
     n_items: int,
@@ -88,24 +155,29 @@ def summarise_in_pieces(
     """Like `summarise`, where `items_of` gives the lists, `depth` long, of some queries at a time."""
     cut_offs = sorted({metric.k} | {k for k in CUT_OFFS if k <= depth})
     shown = {k: np.zeros(n_items + 1, bool) for k in cut_offs if n_items}  # the padding marks the spare last place
-    ranks = disk.zeros(len(targets), float)
+    is_rare = None if target_counts is None else rare_half(target_counts)
+    totals: dict[tuple[str, str], float] = {}
+    n_queries = Counter[str]()
     for rows in disk.pieces(len(targets), depth):
         items = items_of(rows)
-        ranks[rows] = ranks_of(items, targets[rows])
         for k, is_shown in shown.items():
             is_shown[items[:, :k]] = True
+        subsets = {"": ranks_of(items, targets.take(rows))}
+        if is_rare is not None:
+            subsets["rare_"] = subsets[""].where(is_rare[targets.offsets[rows.start] : targets.offsets[rows.stop]])
+        for prefix, ranks in subsets.items():
+            n_queries[prefix] += len(ranks)
+            for name, total in _totals(ranks, cut_offs).items():
+                totals[prefix, name] = totals.get((prefix, name), 0) + total
 
-    ranks_by_prefix = {"": ranks}
-    if target_counts is not None:
-        ranks_by_prefix["rare_"] = select(ranks, rare_half(target_counts))
-    scores = {}
-    for k in cut_offs:
-        for name in GAINS:
-            for prefix, own_ranks in ranks_by_prefix.items():
-                scores[f"{prefix}{name}@{k}"] = float(disk.piecewise(Metric(name, k).gains, own_ranks).mean())
-        if n_items:
-            scores[f"coverage@{k}"] = np.count_nonzero(shown[k][:-1]) / n_items
-    return scores
+    scores = {prefix + name: total / n_queries[prefix] for (prefix, name), total in totals.items()}
+    return scores | {f"coverage@{k}": np.count_nonzero(is_shown[:-1]) / n_items for k, is_shown in shown.items()}
+
+
+def _totals(ranks: Ragged, cut_offs: list[int]) -> dict[str, float]:
+    """Each metric, summed over the queries."""
+    all_hits = (Hits.of(ranks, k) for k in cut_offs)
+    return {f"{name}@{hits.k}": float(gains(hits).sum()) for hits in all_hits for name, gains in GAINS.items()}
 
 
 def score_interval(gains: np.ndarray) -> tuple[float, float]:
@@ -122,6 +194,10 @@ def interval(gains: np.ndarray, seed: int = 0, draws: int = 2000) -> tuple[float
     """The bootstrap 95% interval of the mean. Pass two models' difference for a paired one."""
     # Gains take few distinct values, so a resample is a multinomial draw over them, whatever the number of queries.
     values, counts = np.unique(gains, return_counts=True)
+    if len(values) > BOOTSTRAP_VALUES:
+        rounded = np.rint(gains * BOOTSTRAP_VALUES / np.ptp(gains))
+        _, bins, counts = np.unique(rounded, return_inverse=True, return_counts=True)
+        values = np.bincount(bins, gains) / counts
     resampled_counts = np.random.default_rng(seed).multinomial(len(gains), counts / len(gains), draws)
     means = resampled_counts @ values / len(gains)
     low, high = np.quantile(means, [0.025, 0.975])

@@ -1,53 +1,26 @@
 """Splits: events to folds. A draw depends on a sequence's key and the seed, never on an item or on row order."""
 
 import math
-from dataclasses import replace
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
-from datamodules.events import Events, Queries
+from datamodules.events import Events
 from datamodules.options import SplitName
+from datamodules.steps import count_repeats
 from datamodules.utils import disk
 from datamodules.utils.arrays import spans
 from datamodules.utils.hashing import hash64
 from datamodules.validation.folds import Fold, HeldOut
+from datamodules.validation.openings import Openings
+from datamodules.validation.samples import MAX_HELD_OUT, Sample
+from datamodules.validation.time_split import split_by_time
 
-TIME_SHARE = 0.1
-"""Of the events, the newest so many are held out by the time split."""
-OUTSIZED_SHARE = 0.02
-OUTSIZED_LENGTHS = 20
-"""A sequence with that share of the events, and so many times the median length, has no say in the cut in time."""
 REPEAT_SHARE = 0.02
 BOT_SHARE = 0.01
 """So many of the sequences, those that repeat most, have no say in whether repeats are allowed."""
 ENOUGH_QUERIES = 20_000
 MAX_QUERIES_EACH = 10
-MAX_HELD_OUT = 100_000
-"""A split with more queries than this, over all its folds, gives a sample of them."""
-
-
-class Sample(NamedTuple):
-    """A seeded choice of at most `limit` queries. With one seed, a smaller sample lies within a larger one."""
-
-    limit: int = MAX_HELD_OUT
-    seed: int = 0
-
-    def rows_of(self, keys: np.ndarray) -> np.ndarray:
-        """The chosen ones, in their old order, of the queries whose sequences have these keys."""
-        rows = np.arange(0)
-        for piece in disk.pieces(len(keys)):
-            rows = np.append(rows, np.arange(piece.start, piece.stop))
-            if len(rows) > self.limit:
-                draws = hash64(keys[rows], self.seed + 2)
-                rows = np.sort(rows[np.argpartition(draws, self.limit)[: self.limit]])
-        return rows
-
-    def hold_out(self, events: Events, sequences: np.ndarray, positions: np.ndarray) -> HeldOut:
-        """Like `hold_out`, but only the chosen queries have their histories copied."""
-        rows = self.rows_of(disk.taken(events.keys, sequences))
-        held_out = hold_out(events, sequences[rows], positions[rows])
-        return replace(held_out, share=len(rows) / len(sequences) if len(sequences) else 1.0)
 
 
 class Splitter:
@@ -61,22 +34,26 @@ class Splitter:
         self.seed = seed
         self.sample = Sample(limit, seed)
 
+    @cached_property
+    def openings(self) -> Openings:
+        return Openings(self.events)
+
     @property
     def default(self) -> SplitName:
         return "time" if self.events.schema.clock == "date" else "last"
 
     @property
     def finished(self) -> np.ndarray:
-        """Mask of the sequences that are here to their end, so that their last event may be a target."""
+        """Mask of the sequences that are here to their end, so that their last step may be asked for."""
         return np.ones(self.events.n_sequences, dtype=bool)
 
-    def folds(self, name: SplitName, n_folds: int = 5) -> list[Fold]:
-        """The folds on which a run is scored."""
+    def folds(self, name: SplitName, n_folds: int = 5, cut: int | None = None) -> list[Fold]:
+        """The folds on which a run is scored. The time split chooses its own `cut` unless it is given one."""
         match name:
             case "none":
                 return []
             case "time":
-                return [split_by_time(self.events, self.seed, self.sample.limit)]
+                return [split_by_time(self.events, self.sample, cut)]
             case "last":
                 return [self._last_fold()]
             case "folds":
@@ -97,7 +74,7 @@ class Splitter:
         name = self._resolved(name)
         if name == "folds":
             # The mean of the fold models answers both known and new sequences, so the ranker learns from both.
-            each = _queries_each(int((self.events.lengths >= 2).sum()))
+            each = _queries_each(int(np.count_nonzero(self.openings.counts)))
             return self._last_tenths(each, visible_sequences=~self._one_in(5))
         fold = self.inner_fold(name)
         each = _queries_each(len(fold.held_out))
@@ -105,17 +82,20 @@ class Splitter:
             return fold
         if name == "last":
             return self._last_tenths(each, visible_sequences=np.ones(self.events.n_sequences, bool))
-        tail_starts = disk.full(self.events.n_sequences, 1, np.int64)
-        tail_starts[self.events.keys.searchsorted(fold.visible.keys)] = fold.visible.lengths
-        return Fold.of(fold.visible, self._hold_out_evenly(tail_starts, each))
+        if self.events.goal.window is not None:  # a later query's window would outlast the events
+            return fold
+        n_visible = disk.zeros(self.events.n_sequences, np.int64)
+        n_visible[self.events.keys.searchsorted(fold.visible.keys)] = fold.visible.lengths
+        return Fold.of(fold.visible, self._hold_out_evenly(self.openings.count_before(n_visible), each))
 
-    def allows_repeats(self, name: SplitName) -> bool:
-        """Whether enough training events repeat an earlier item of their sequence. No target is counted."""
-        folds = [self._last_fold()] if name == "folds" else self.folds(name)
+    def allows_repeats(self, name: SplitName, cut: int | None = None) -> bool:
+        """Whether enough training targets repeat an item of an earlier step. None that is held out is counted."""
+        folds = [self._last_fold()] if name == "folds" else self.folds(name, cut=cut)
         visible = folds[0].visible if folds else self.events
-        repeats = visible.repeats()
+        repeats = count_repeats(visible)
         voters = _all_but_highest(repeats, BOT_SHARE)
-        return bool(repeats.sum(where=voters) >= REPEAT_SHARE * max(visible.lengths.sum(where=voters), 1))
+        n_targets = visible.count_each(visible.is_target).sum(where=voters)
+        return bool(repeats.sum(where=voters) >= REPEAT_SHARE * max(n_targets, 1))
 
     def _resolved(self, name: SplitName) -> SplitName:
         return self.default if name == "none" else name
@@ -145,93 +125,50 @@ class Splitter:
         return folds
 
     def _last_tenths(self, each: int, visible_sequences: np.ndarray) -> Fold:
-        """Up to `each` targets from the end of every sequence. Those outside the mask are hidden whole."""
+        """Up to `each` queries from the end of every sequence. Those outside the mask are hidden whole."""
         events = self.events
+        openings = self.openings
 
-        def tail_starts_of(lengths: np.ndarray) -> np.ndarray:
-            return np.maximum(lengths - np.clip(lengths // 10, 1, each), 1)
+        def first_numbers(counts: np.ndarray, last_numbers: np.ndarray) -> np.ndarray:
+            return np.maximum(last_numbers + 1 - np.clip((counts + 1) // 10, 1, each), 0)
 
-        tail_starts = disk.piecewise(tail_starts_of, events.lengths)
-        head_lengths = disk.piecewise(np.minimum, tail_starts, events.lengths)
+        firsts = disk.piecewise(first_numbers, openings.counts, openings.last_numbers)
+        asked = disk.rows_where(openings.counts)
+        head_lengths = disk.copied(events.lengths)
+        head_lengths[asked] = openings.positions(asked, disk.taken(firsts, asked))
         chosen = disk.rows_where(visible_sequences)
         visible = events.take(chosen, disk.taken(head_lengths, chosen))
-        return Fold.of(visible, self._hold_out_evenly(tail_starts, each))
+        return Fold.of(visible, self._hold_out_evenly(firsts, each))
 
-    def _hold_out_evenly(self, tail_starts: np.ndarray, each: int) -> HeldOut:
-        """Up to `each` targets from every sequence's tail, which begins at its position in `tail_starts`."""
-        lengths = self.events.lengths
-        counts = disk.piecewise(lambda ends, starts: np.clip(ends - starts, 0, each), lengths, tail_starts)
+    def _hold_out_evenly(self, firsts: np.ndarray, each: int) -> HeldOut:
+        """Up to `each` queries from every sequence's tail, which begins at the opening numbered in `firsts`."""
+        lengths = disk.piecewise(lambda last, first: last + 1 - first, self.openings.last_numbers, firsts)
+        counts = disk.piecewise(lambda tails: tails.clip(0, each), lengths)
         pieces = disk.pieces(len(counts), each)
         sequences = disk.joined(np.arange(piece.start, piece.stop).repeat(counts[piece]) for piece in pieces)
         bins = spans(disk.zeros(len(counts), np.int64), counts)
 
         def middles(owners: np.ndarray, numbers: np.ndarray) -> np.ndarray:
             """Each tail is cut into `counts` equal bins. These are the middles of the bins with these numbers."""
-            starts = tail_starts[owners]
-            return starts + (2 * numbers + 1) * (lengths[owners] - starts) // (2 * counts[owners])
+            return firsts[owners] + (2 * numbers + 1) * lengths[owners] // (2 * counts[owners])
 
-        return self.sample.hold_out(self.events, sequences, disk.piecewise(middles, sequences, bins))
-
-
-def hold_out(events: Events, sequences: np.ndarray, positions: np.ndarray) -> HeldOut:
-    """One event of each sequence as a target, with the events before it as the history."""
-    rows = disk.piecewise(lambda owners, steps: events.offsets[owners] + steps, sequences, positions)
-    queries = Queries(events.take(sequences, positions), events.known_of(rows))
-    return HeldOut(queries, disk.taken(events.items, rows))
+        positions = self.openings.positions(sequences, disk.piecewise(middles, sequences, bins))
+        return self.sample.hold_out(self.events, sequences, positions)
 
 
 def last_targets(events: Events, among: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray]:
-    """The sequences within the mask `among` that have a last event to predict, and its position in each."""
-    sequences = disk.rows_where((events.lengths >= 2) & among)
-    return sequences, disk.piecewise(lambda owners: events.lengths[owners] - 1, sequences)
-
-
-def hold_out_last(events: Events, among: np.ndarray | bool = True) -> tuple[np.ndarray, HeldOut]:
-    """The sequences of `last_targets`, and all their queries."""
-    sequences, positions = last_targets(events, among)
-    return sequences, hold_out(events, sequences, positions)
+    """The sequences within the mask `among` that have something to predict, and where their last targets begin."""
+    openings = Openings(events)
+    sequences = disk.rows_where((openings.counts > 0) & among)
+    return sequences, openings.positions(sequences, disk.taken(openings.last_numbers, sequences))
 
 
 def split_last(events: Events, among: np.ndarray | bool = True, sample: Sample = Sample()) -> Fold:  # noqa: B008
-    """Holds out the last event of each sequence within the mask `among`."""
+    """Holds out the last targets of each sequence within the mask `among`, and whatever follows them."""
     sequences, positions = last_targets(events, among)
     lengths = disk.copied(events.lengths)
     lengths[sequences] = positions
     return Fold.of(events.take(slice(None), lengths), sample.hold_out(events, sequences, positions))
-
-
-def split_by_time(events: Events, seed: int, limit: int = MAX_HELD_OUT) -> Fold:
-    """Holds out all from the cut on. Each sequence that goes on after it gives one seeded target."""
-    cut = _cut_of(events)
-    n_before = events.piecewise(lambda piece: piece.count_each(piece.times < cut))
-    begun = disk.rows_where(n_before)
-    visible = events.take(begun, disk.taken(n_before, begun))
-
-    earliest = disk.piecewise(lambda counts: np.maximum(counts, 1), n_before)  # a target needs a history
-    sequences = disk.rows_where(events.lengths > earliest)
-
-    def draw_positions(owners: np.ndarray) -> np.ndarray:
-        n_choices = events.lengths[owners] - earliest[owners]
-        return earliest[owners] + hash64(events.keys[owners], seed) % n_choices
-
-    positions = disk.piecewise(draw_positions, sequences)
-    return Fold.of(visible, Sample(limit, seed).hold_out(events, sequences, positions))
-
-
-def sample(held_out: HeldOut, limit: int, seed: int = 0) -> HeldOut:
-    """At most `limit` seeded queries, in their old order."""
-    if len(held_out) <= limit:
-        return held_out
-    return held_out.take(Sample(limit, seed).rows_of(held_out.queries.history.keys))
-
-
-def _cut_of(events: Events) -> int:
-    """The time at which the last tenth of the events begins. One bot's burst must not be that tenth."""
-    usual_length = disk.median(disk.piecewise(lambda lengths: lengths[lengths > 0], events.lengths))
-    longest = max(OUTSIZED_SHARE * len(events), OUTSIZED_LENGTHS * usual_length)
-    times = events.piecewise(lambda piece: piece.times[np.repeat(piece.lengths <= longest, piece.lengths)])
-    first_after = min(int(len(times) * (1 - TIME_SHARE)), len(times) - 1)
-    return disk.nth_lowest(times, first_after)
 
 
 def _all_but_highest(counts: np.ndarray, share: float) -> np.ndarray:

@@ -13,6 +13,7 @@ import yaml
 from datamodules.errors import UsageError
 from datamodules.events import Events
 from datamodules.utils.hashing import hash64, keys_of
+from datamodules.utils.ragged import Ragged
 from datamodules.validation.metrics import DEPTH, Metric
 from nextstop import __version__
 from nextstop.engine.leaderboard import Leaderboard
@@ -70,7 +71,9 @@ def _fit_and_score(members: dict[str, Run], config: BlendConfig) -> tuple[Model,
     queries = _held_out_queries(first)
     rankings = {name: run.held_out()[1] for name, run in members.items()}
     uncalibrated = [name for name, run in members.items() if not run.model.probabilistic]
-    learn = partial(learn_mix, rankings, queries["target"].to_numpy(), to_calibrate=uncalibrated, config=config)
+    learn = partial(
+        learn_mix, rankings, Ragged.from_column(queries["target"]), to_calibrate=uncalibrated, config=config
+    )
     shuffled_rows = np.argsort(hash64(keys_of(queries["sequence_id"])))
 
     leaderboard = Leaderboard("blend", Metric.parse(first.metrics["metric"]), n_items)
@@ -134,7 +137,8 @@ def _run_section(first: Run, specs: list[Spec]) -> dict[str, Any]:
 def _description(runs: list[Run], model: Model, started: float) -> dict[str, Any]:
     """The part of `metrics.json` other than the scores."""
     labels = [run.metrics["label"] for run in runs]
-    shared = {key: runs[0].metrics[key] for key in ("data", "split", "metric", "repeats", "seed")}
+    keys = ("data", "split", "metric", "repeats", "seed", "goal", "several_targets", "cut", "at_cut")
+    shared = {key: runs[0].metrics[key] for key in keys if key in runs[0].metrics}
     return shared | {
         "model": "blend",
         "label": "contest" if "contest" in labels else labels[0],
@@ -184,10 +188,17 @@ def _check_compatible(runs: list[Run]) -> None:
 
 
 def _difference(first: Run, other: Run) -> str | None:
+    if other.record.events.goal != first.record.events.goal:
+        return "predict different things (see --predict and --target)"
     if other.record.data != first.record.data:
         return "were fitted on different data"
     if other.record.folds != first.record.folds:
-        return "have different folds (see --split, --seed and --time-limit)"
+        return "have different folds (see --split, --cut, --seed and --time-limit)"
+    if (
+        other.record.options.type != first.record.options.type
+        or other.record.options.weight != first.record.options.weight
+    ):
+        return "differ in --type or --weight"
     if other.metrics["repeats"] != first.metrics["repeats"]:
         return "differ in --repeats"
     return None

@@ -21,7 +21,7 @@ from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import MIN_SCORED
 from nextstop.engine.context import FitContext
 from nextstop.engine.job import Job
-from nextstop.engine.leaderboard import Leaderboard, sample_within_budget
+from nextstop.engine.leaderboard import Leaderboard, baselines_for, sample_within_budget
 from nextstop.engine.preparation import Problem, check_request, read_problem
 from nextstop.output.plan import plan_of
 from nextstop.output.progress import Monitor
@@ -38,8 +38,6 @@ from zoo.budget import Budget, Shares
 from zoo.contract import Model
 from zoo.store import Store
 
-BASELINES = ("transitions", "last_stop", "popularity")
-"""The models that every leaderboard shows beside the fitted one."""
 QUICK_MODEL = "transitions"
 """The model that replaces one that has no time to train."""
 
@@ -155,7 +153,7 @@ class _Fit:
         model = self._fit_in_time(stage, fold.visible, context.budget.part(Shares.FOLD_FIT * share))
         baselines = {
             baseline: context.fit(f"{stage}/{baseline}", load_spec(baseline).config, fold.visible)
-            for baseline in BASELINES
+            for baseline in baselines_for(fold.visible, context.repeats)
             if baseline != name
         }
         scored = sample_within_budget(
@@ -228,7 +226,7 @@ class _Fit:
             "model": problem.spec.name,
             "data": problem.log.name,
             "label": label_of(problem.spec.config, problem.protocol.split if self.validated else "none"),
-            **problem.protocol.as_settings(),
+            **problem.description(self.scored),
             "facts": facts_of(models[0]),
             "fallbacks": [*self.context.job.notices, *fallbacks],
             "seconds": self.context.job.seconds() | {"total": time.time() - self.started},

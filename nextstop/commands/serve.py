@@ -11,7 +11,7 @@ import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 from starlette.exceptions import HTTPException
 
 from datamodules.errors import UsageError
@@ -29,6 +29,7 @@ from nextstop.settings import MAX_RECOMMENDATIONS
 MAX_BYTES = 8 * 2**20
 MAX_QUERIES = 1000
 MAX_ANSWERS = 1_000_000
+MARKS = ("types", "weights", "targets")
 
 Id = StrictStr | StrictInt
 Value = StrictStr | StrictInt | float | list[float] | None
@@ -46,7 +47,12 @@ class Query(Body):
     history: list[Id] = Field(max_length=MAX_SEQUENCE_LENGTH, fail_fast=True)
     """Item ids, oldest first. Unknown ones are skipped."""
     times: list[Value] | None = Field(None, fail_fast=True)
-    """One for each item, written as in the training data."""
+    """One for each item, written as in the training data. Where the run predicts steps, equal ones make a basket."""
+    types: list[Id] | None = Field(None, fail_fast=True)
+    """The type of each event, such as `view`."""
+    weights: list[float] | None = Field(None, fail_fast=True)
+    targets: list[StrictBool] | None = Field(None, fail_fast=True)
+    """Whether each event meets the run's `--target`. It is not needed where the types tell."""
     fields: dict[str, Annotated[list[Value], Field(fail_fast=True)]] = Field(default_factory=dict, max_length=1000)
     """Side columns of the history: a value for each item."""
     context: dict[str, Value] = Field(default_factory=dict, max_length=1000)
@@ -158,7 +164,7 @@ def _group_by_fields(queries: list[Query]) -> list[list[int]]:
     """The indices of the queries, in groups that carry the same fields and so can be ranked as one batch."""
     groups: dict[tuple, list[int]] = {}
     for index, query in enumerate(queries):
-        missing = (query.times is None, query.user is None, query.sequence is None)
+        missing = tuple(getattr(query, name) is None for name in ("times", "user", "sequence", *MARKS))
         signature = (missing, frozenset(query.fields), frozenset(query.context))
         groups.setdefault(signature, []).append(index)
     return list(groups.values())
@@ -177,6 +183,7 @@ def _encode(run: Run, queries: list[Query]) -> Queries:
         users=None if first.user is None else [query.user for query in queries],
         ids=None if first.sequence is None else [query.sequence for query in queries],
         options=run.record.options,
+        marks={name: [getattr(query, name) for query in queries] for name in MARKS if getattr(first, name) is not None},
     )
 
 

@@ -20,7 +20,7 @@ from nextstop.engine.job import Job
 from nextstop.engine.leaderboard import Leaderboard
 from nextstop.engine.preparation import Problem, check_request, read_problem
 from nextstop.engine.trials import STORAGE_VARIABLE, SweepPlan, run_trials, run_workers
-from nextstop.output.plan import trip_rules
+from nextstop.output.plan import goal_of, trip_rules
 from nextstop.output.progress import Monitor
 from nextstop.output.wandb_runs import tracking
 from nextstop.plugins import loaded_plugins
@@ -58,11 +58,11 @@ def sweep(
     started = time.time()
     spec, settings = check_request(model, overrides, epochs, plugins, flags, items)
     _check_sweep(spec.config, settings, trials, workers)
-    problem = read_problem(spec, settings, data, items)
+    folder = Path(out).resolve()
+    problem = read_problem(spec, _as_begun(settings, folder), data, items)
     protocol = problem.protocol
     outer = _outer_fold(problem)
     budget = Budget.of_command(settings.time_limit, started)
-    folder = Path(out).resolve()
     plan = SweepPlan(
         name=_open_folder(folder),
         folder=folder,
@@ -93,7 +93,7 @@ def sweep(
         job = plan.job(monitor)
         winner = with_overrides(spec.config, study.best().params)
         scores = _score_outer(winner, problem, outer, FitContext.of(job, budget))
-        results = scores | _description(problem, study, job)
+        results = scores | _description(problem, outer, study, job)
         results["seconds"] = {"trials": trial_seconds, "total": time.time() - started}
         write_text(folder / "best.yaml", dump_spec(winner, problem.run_section()))
         write_text(folder / "trials.csv", as_csv(study.table()))
@@ -115,6 +115,14 @@ def _check_sweep(config: ModelConfig, settings: Settings, trials: int, workers: 
     for key, distribution in space_of(config).items():
         for value in extremes(distribution):
             with_overrides(config, {key: value})  # raises if the space holds a value that the spec refuses
+
+
+def _as_begun(settings: Settings, folder: Path) -> Settings:
+    """A study from before there were goals goes on predicting events, without types, unless a flag says otherwise."""
+    study_file = folder / STUDY_FILE
+    if not study_file.is_file() or "goals" in read_versioned(study_file):
+        return settings
+    return settings.model_copy(update={"predict": settings.predict or "event", "type": settings.type or "none"})
 
 
 def _outer_fold(problem: Problem) -> Fold:
@@ -148,13 +156,13 @@ def _open_folder(folder: Path) -> str:
         if not is_empty:
             raise UsageError(f"{folder} exists and is not a sweep. Choose another --out.")
     folder.mkdir(parents=True, exist_ok=True)
-    study_file.write_text(json.dumps({"format": FORMAT, "name": folder.name}))
+    study_file.write_text(json.dumps({"format": FORMAT, "name": folder.name, "goals": True}))
     return folder.name
 
 
 def _announce(problem: Problem, outer: Fold, trials: int, storage: Storage, monitor: Monitor) -> None:
     """Says what will be done."""
-    for line in [*problem.log.notes, *trip_rules(problem.spec.config, problem.log.events)]:
+    for line in [*problem.log.notes, goal_of(problem.log), *trip_rules(problem.spec.config, problem.log.events)]:
         monitor.say(line)
     monitor.say(
         f"Plan: {trials} trials of {problem.spec.name} on {problem.log.name}, "
@@ -173,7 +181,7 @@ def _score_outer(winner: ModelConfig, problem: Problem, outer: Fold, context: Fi
     return leaderboard.finish(context.job.folder)
 
 
-def _description(problem: Problem, study: Study, job: Job) -> dict[str, Any]:
+def _description(problem: Problem, outer: Fold, study: Study, job: Job) -> dict[str, Any]:
     """The part of `sweep.json` other than the scores."""
     best = study.best()
     return {
@@ -181,7 +189,7 @@ def _description(problem: Problem, study: Study, job: Job) -> dict[str, Any]:
         "model": f"best of {len(study.trials)} trials of {problem.spec.name}",
         "data": problem.log.name,
         "label": label_of(problem.spec.config, problem.protocol.split),
-        **problem.protocol.as_settings(),
+        **problem.description([outer]),
         "best": {"trial": best.number, "inner_score": best.value, "values": best.params},
         "importances": study.importances(),
         "facts": {},

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from datamodules.events import Arrays, Queries
+from datamodules.events import Events, Queries
 from datamodules.layout import layout_of
 from datamodules.logs.log import Log
 from datamodules.utils.compressed import write_compressed
+from datamodules.utils.ragged import Ragged
 from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import CUT_OFFS, DEPTH, Metric, interval, ranks_of, score_interval, summarise
-from datamodules.validation.splits import sample
+from datamodules.validation.samples import sample
 from nextstop.runs.record import HELD_OUT_LISTS, HELD_OUT_QUERIES
 from ranking.blends.weights import correlation
 from zoo.budget import Budget
@@ -26,6 +28,19 @@ from zoo.topk import Ranking
 
 SAVED_HISTORY_LENGTH = 10
 MIN_QUERIES = 2000
+
+
+def baselines_for(events: Events, repeats: bool) -> list[str]:
+    """The specs that a leaderboard shows beside the fitted one: the rules that a user might write."""
+    applies = {
+        "buy_again": repeats,
+        "most_bought": repeats and events.goal.has_sets,
+        "transitions": True,
+        "last_stop": True,
+        "trending": events.schema.clock == "date",
+        "popularity": True,
+    }
+    return [name for name in applies if applies[name]]
 
 
 def members_of(model: Model) -> Iterator[tuple[str, Model]]:
@@ -52,7 +67,7 @@ def sample_within_budget(fold: Fold, models: list[Model], budget: Budget) -> Fol
     for model in to_time:
         model.top_k(probe.queries, DEPTH)
     affordable = int(len(probe) * seconds / (time.time() - started))
-    return Fold(fold.visible, sample(fold.held_out, max(affordable, MIN_QUERIES)))
+    return replace(fold, held_out=sample(fold.held_out, max(affordable, MIN_QUERIES)))
 
 
 class Leaderboard:
@@ -79,7 +94,7 @@ class Leaderboard:
         queries = _query_table(log, fold, fold_number=len(self.queries) + 1)
         self.queries.append(queries)
         _, main_ranking = rows[self.name]
-        return self._scores(main_ranking.items, queries)
+        return self._scores(main_ranking.items, *_targets_in(queries))
 
     def add(self, name: str, role: str, ranking: Ranking) -> None:
         """Adds one model's top lists for one fold."""
@@ -89,34 +104,40 @@ class Leaderboard:
     def finish(self, folder: Path) -> dict[str, Any]:
         """Writes each query's top list and ranks, and returns the scores of the models that ranked every fold."""
         queries = pd.concat(self.queries, ignore_index=True)
+        for name in ("target", "target_count"):  # one fold may have single values where another has lists
+            queries[name] = Ragged.join(Ragged.from_column(part[name]) for part in self.queries).as_column()
         n_folds = len(self.queries)
         rankings = {name: Ranking.join(parts) for name, parts in self.rankings.items() if len(parts) == n_folds}
         self.rankings.clear()
-        ranks = {name: ranks_of(ranking.items, queries["target"].to_numpy()) for name, ranking in rankings.items()}
-
-        rank_columns = {f"rank:{name}": values.astype(np.float32) for name, values in ranks.items()}
+        targets, target_counts = _targets_in(queries)
+        ranks = {name: ranks_of(ranking.items, targets) for name, ranking in rankings.items()}
+        rank_columns = {
+            f"rank:{name}": own.with_values(own.values.astype(np.float32)).as_column() for name, own in ranks.items()
+        }
         queries.assign(**rank_columns).to_parquet(folder / HELD_OUT_QUERIES, compression="zstd")
         with ThreadPoolExecutor(1) as beside:  # compressing takes as long as scoring, and needs no GIL
             written = beside.submit(write_compressed, rankings[self.name]._asdict(), folder / HELD_OUT_LISTS)
-            summary = self._summary(queries, rankings, ranks)
+            summary = self._summary(targets, target_counts, rankings, ranks)
             written.result()
         return summary
 
-    def _summary(self, queries: pd.DataFrame, rankings: dict[str, Ranking], ranks: Arrays) -> dict[str, Any]:
+    def _summary(
+        self, targets: Ragged, target_counts: np.ndarray, rankings: dict[str, Ranking], ranks: dict[str, Ragged]
+    ) -> dict[str, Any]:
         main_gains = self.metric.gains(ranks[self.name])
         rows: dict[str, dict[str, Any]] = {}
         for name, ranking in rankings.items():
             gains = self.metric.gains(ranks[name])
             rows[name] = {
                 "role": self.roles[name],
-                "scores": self._scores(ranking.items, queries) | self.contest_scores.get(name, {}),
+                "scores": self._scores(ranking.items, targets, target_counts) | self.contest_scores.get(name, {}),
                 "interval": score_interval(gains),
                 "lead_interval": interval(main_gains - gains),
             }
         return {
             **rows[self.name]["scores"],
-            "queries": len(queries),
-            "unseen_targets": float((queries["target_count"] == 0).mean()),
+            "queries": len(targets),
+            "unseen_targets": float((target_counts == 0).mean()),
             "leaderboard": rows,
             "correlations": self._correlations(rankings),
         }
@@ -143,21 +164,25 @@ class Leaderboard:
         pairs = combinations(members, 2)
         return [[first, second, correlation(rankings[first], rankings[second])] for first, second in pairs]
 
-    def _scores(self, items: np.ndarray, queries: pd.DataFrame) -> dict[str, float]:
-        targets = queries["target"].to_numpy()
-        target_counts = queries["target_count"].to_numpy()
+    def _scores(self, items: np.ndarray, targets: Ragged, target_counts: np.ndarray) -> dict[str, float]:
         return summarise(items, targets, self.metric, target_counts, self.n_items)
 
 
+def _targets_in(queries: pd.DataFrame) -> tuple[Ragged, np.ndarray]:
+    """The queries' targets, and each one's number of training events."""
+    return Ragged.from_column(queries["target"]), Ragged.from_column(queries["target_count"]).values
+
+
 def _query_table(log: Log, fold: Fold, fold_number: int) -> pd.DataFrame:
-    """A row for each held-out query, with its target and the end of its history."""
+    """A row for each held-out query, with its targets and the end of its history."""
     history = fold.held_out.queries.history
     newest = history.newest(SAVED_HISTORY_LENGTH)
+    targets = fold.held_out.targets
     columns = {
         "sequence_id": log.sequence_ids[log.events.keys.searchsorted(newest.keys)],
         "fold": fold_number,
-        "target": fold.held_out.targets,
-        "target_count": fold.visible.counts[fold.held_out.targets],
+        "target": targets.as_column(),
+        "target_count": targets.with_values(fold.visible.counts[targets.values]).as_column(),
         "history_length": history.lengths,
         "history": [newest.items[start:stop] for start, stop in pairwise(newest.offsets.tolist())],
     }

@@ -11,6 +11,7 @@ from datamodules.logs.log import Log
 from datamodules.options import DataOptions
 from datamodules.reading import read_log
 from datamodules.tables.sources import DataSource
+from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import Metric
 from nextstop.engine.protocol import RunProtocol
 from nextstop.output.wandb_runs import check_login
@@ -32,7 +33,16 @@ class Problem:
         """The `run` section of the resolved spec. Columns that were recognised are left to be recognised again."""
         column_flags = self.settings.part(DataOptions).model_dump(exclude_defaults=True)
         items = {"items": True} if self.log.has_item_table else {}
-        return self.protocol.as_settings() | {"folds": self.settings.folds} | column_flags | items
+        cut = {"cut": self.settings.cut} if self.settings.cut else {}
+        return self.protocol.as_settings() | {"folds": self.settings.folds} | cut | column_flags | items
+
+    def description(self, folds: list[Fold]) -> dict[str, Any]:
+        """What `metrics.json` says of the goal and the protocol."""
+        goal = {"goal": self.log.goal_text, "several_targets": self.log.events.goal.has_sets}
+        cuts = [
+            {"cut": self.log.time_text(fold.cut), "at_cut": fold.asks_at_cut} for fold in folds if fold.cut is not None
+        ]
+        return self.protocol.as_settings() | goal | (cuts[0] if cuts else {})
 
 
 def check_request(
@@ -65,6 +75,6 @@ def read_problem(spec: Spec, settings: Settings, data: DataSource | None, items:
         items = None
     columns = spec.config.columns()
     log = read_log(data, settings.part(DataOptions), columns, items=items)
-    protocol = RunProtocol.choose(log.events, settings)
+    protocol = RunProtocol.choose(log, settings)
     events = layout_of(log.events).for_split(log.events, protocol.split, columns)
     return Problem(spec, settings, replace(log, events=events), protocol)

@@ -20,7 +20,7 @@ from datamodules.utils.terminal import say
 from datamodules.utils.threads import thread_count
 from datamodules.validation.folds import Fold, HeldOut
 from datamodules.validation.metrics import MAX_VALIDATION_QUERIES
-from datamodules.validation.splits import sample
+from datamodules.validation.samples import sample
 from nextstop.engine.context import FitContext
 from nextstop.engine.job import Job
 from nextstop.engine.protocol import RunProtocol

@@ -19,11 +19,25 @@ def plan_of(spec: Spec, log: Log, protocol: RunProtocol, folds: list[Fold]) -> I
     events = log.events
     yield f"Data: {log.name}: {len(events):,} events, {events.n_sequences:,} sequences, {events.n_items:,} items"
     yield from _outlying_times(events)
+    yield goal_of(log)
+    yield from _cut(log, folds)
     yield (
         f"Plan: {spec.name}, split {protocol.split}: {_steps(folds)}. Choices go by {protocol.metric} on inner folds; "
         f"repeats are {'allowed' if protocol.repeats else 'excluded'}."
     )
     yield from trip_rules(spec.config, events)
+
+
+def goal_of(log: Log) -> str:
+    return f"Goal: {log.goal_text}; {log.goal_reason}."
+
+
+def _cut(log: Log, folds: list[Fold]) -> Iterator[str]:
+    for fold in folds:
+        if fold.cut is not None:
+            at_cut = "The sequences that were there by then and went on are asked what came next."
+            seeded = "Each sequence that goes on after it gives one seeded query."
+            yield f"Cut: {log.time_text(fold.cut)}. {at_cut if fold.asks_at_cut else seeded}"
 
 
 def trip_rules(config: ModelConfig, events: Events) -> Iterator[str]:

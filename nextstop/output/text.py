@@ -25,10 +25,12 @@ def as_json(metrics: Mapping[str, Any]) -> str:
 
 def heading(metrics: Mapping[str, Any]) -> str:
     """One line on which model was scored, on what data, and how."""
-    parts = []
+    parts = [metrics["goal"]] if "goal" in metrics else []
     if "split" in metrics:
         repeats = "allowed" if metrics["repeats"] == "allow" else "excluded"
         parts.append(f"split {metrics['split']} ({metrics['label']})")
+        if "cut" in metrics:
+            parts.append(f"frozen at {metrics['cut']}")
         parts.append(f"repeats {repeats}")
     parts.append(f"{metrics['queries']:,} queries" if "queries" in metrics else "nothing held out")
     if "unseen_targets" in metrics:
@@ -49,7 +51,8 @@ def score_columns(metrics: Mapping[str, Any]) -> list[str]:
     """The names of the scores that a leaderboard shows, the chosen metric first."""
     chosen = metrics["metric"]
     k = chosen.partition("@")[2]
-    usual = [chosen, f"hr@{k}", f"ndcg@{k}", f"mrr@{k}", f"rare_{chosen}", f"coverage@{k}"]
+    names = ("precision", "recall", "ndcg", "map", "hr") if metrics.get("several_targets") else ("hr", "ndcg", "mrr")
+    usual = [chosen, *(f"{name}@{k}" for name in names), f"rare_{chosen}", f"coverage@{k}"]
     official = [name for layout in _layouts() for name in layout.leading_scores]
     return [name for name in dict.fromkeys([*usual, *official]) if name in metrics]
 

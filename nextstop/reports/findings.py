@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from datamodules.tables.formulas import unescaped
+from datamodules.utils.ragged import Ragged
 from datamodules.validation.metrics import Metric
 from datamodules.vocabulary import NO_ITEM
 from nextstop.runs.record import HELD_OUT_QUERIES, SWEEP_RESULTS, read_versioned
@@ -54,15 +55,28 @@ class Findings:
         return Metric.parse(self.metrics["metric"])
 
     def scores_by(self, column: str) -> pd.DataFrame:
-        """Each model's score, with the queries bucketed by a column's value: 0, 1, 2-3, 4-7 and so on."""
+        """Each model's score, with the targets bucketed by a column's value: 0, 1, 2-3, 4-7 and so on."""
         assert self.queries is not None
         models = [name for name, row in self.metrics["leaderboard"].items() if row["role"] in ("model", "baseline")]
-        gains = pd.DataFrame({name: self.metric.gains(self.queries[f"rank:{name}"].to_numpy()) for name in models})
-        _, exponents = np.frexp(self.queries[column].to_numpy())
-        groups = gains.groupby(exponents)
-        sizes = groups.size()
-        means = groups.mean()[sizes >= min(MIN_BUCKET_SIZE, sizes.max())]
-        return means.set_axis([f"{_bucket_label(exponent)} (n={sizes[exponent]:,})" for exponent in means.index])
+        values = Ragged.from_column(self.queries[column])
+        ranks = {name: self.ranks(name) for name in models}
+        targets = ranks[models[0]]
+        _, exponents = np.frexp(values.values if column == "target_count" else values.values[targets.owners])
+        sizes = {exponent: len(targets.where(exponents == exponent)) for exponent in np.unique(exponents).tolist()}
+        least_size = min(MIN_BUCKET_SIZE, max(sizes.values()))
+        scores = {
+            f"{_bucket_label(exponent)} (n={size:,})": {
+                name: self.metric.gains(own.where(exponents == exponent)).mean() for name, own in ranks.items()
+            }
+            for exponent, size in sizes.items()
+            if size >= least_size
+        }
+        return pd.DataFrame.from_dict(scores, orient="index")
+
+    def ranks(self, model: str) -> Ragged:
+        """Where a model of the leaderboard ranked each query's targets."""
+        assert self.queries is not None
+        return Ragged.from_column(self.queries[f"rank:{model}"])
 
     def exposure(self) -> pd.DataFrame | None:
         """The shares of targets and of recommendations that go to each fifth of the items, commonest first."""
@@ -73,7 +87,8 @@ class Findings:
         popularity_rank = np.argsort(commonest_first)
         fifths = popularity_rank * 5 // len(counts)
         shown = self.ranking.items[:, : self.metric.k]
-        codes = {"true next items": self.queries["target"].to_numpy(), "recommendations": shown[shown != NO_ITEM]}
+        targets = Ragged.from_column(self.queries["target"]).values
+        codes = {"true next items": targets, "recommendations": shown[shown != NO_ITEM]}
         shares = {name: np.bincount(fifths[items], minlength=5) / max(len(items), 1) for name, items in codes.items()}
         return pd.DataFrame(shares, ["commonest fifth", "2nd", "3rd", "4th", "rarest fifth"])
 
@@ -89,13 +104,15 @@ class Findings:
 
         drawn = self.queries.sample(min(N_SAMPLES, len(self.queries)), random_state=0)
         for row, query in drawn.iterrows():
-            hits = np.flatnonzero(self.ranking.items[row] == query["target"])
+            targets = np.atleast_1d(query["target"])
+            hits = np.flatnonzero(np.isin(self.ranking.items[row], targets)) + 1
             yield {
                 "id": query["sequence_id"],
                 "history": named(query["history"][-SHOWN_ITEMS:]),
                 "recommended": named(self.ranking.items[row, :SHOWN_ITEMS]),
-                "target": named([query["target"]])[0],
-                "rank": int(hits[0]) + 1 if len(hits) else None,
+                "targets": named(targets[:SHOWN_ITEMS]),
+                "more_targets": max(len(targets) - SHOWN_ITEMS, 0),
+                "ranks": hits[:SHOWN_ITEMS].tolist(),
             }
 
 

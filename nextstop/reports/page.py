@@ -19,13 +19,13 @@ from nextstop.runs.input_files import files_of
 from nextstop.runs.run import Run
 
 SPLIT_DESCRIPTIONS = {
-    "time": "The last tenth of the events was held out, and everything was fitted on what came before. Each "
-    "sequence that goes on after the cut gave one target.",
-    "last": "Each sequence's last event was held out. Other sequences' later events were visible, so a live "
+    "time": "Everything was fitted on the events before the cut. Each sequence that goes on after it gave one query.",
+    "last": "Each sequence's last targets were held out. Other sequences' later events were visible, so a live "
     "system may score lower.",
-    "folds": "The sequences were split into folds, and each one's last event predicted from the other folds.",
+    "folds": "The sequences were split into folds, and each one's last targets predicted from the other folds.",
     "none": "Nothing was held out, so there are no scores.",
 }
+AT_THE_CUT = "Everything was fitted on the events before the cut, and its sequences were asked what came next."
 
 
 def report(runs: Sequence[str | Path | Run], out: str | Path) -> None:
@@ -50,7 +50,7 @@ def _section(findings: Findings) -> dict[str, Any]:
     return {
         "name": findings.name,
         "metrics": metrics,
-        "protocol": SPLIT_DESCRIPTIONS[split],
+        "protocol": AT_THE_CUT if metrics.get("at_cut") else SPLIT_DESCRIPTIONS[split],
         "columns": score_columns(metrics),
         "charts": list(charts_of(findings)),
         "samples": list(findings.samples()),
@@ -83,12 +83,13 @@ def _comparison(all_findings: list[Findings]) -> list[dict[str, Any]]:
 
 def _gains(findings: Findings, metric: Metric) -> np.ndarray:
     """The main model's score on each held-out query."""
-    assert findings.queries is not None
     main_model = next(iter(findings.metrics["leaderboard"]))
-    return metric.gains(findings.queries[f"rank:{main_model}"].to_numpy())
+    return metric.gains(findings.ranks(main_model))
 
 
 def _share_queries(first: Findings, other: Findings) -> bool:
     if first.run is None or other.run is None:
         return False
-    return first.run.record.data == other.run.record.data and first.run.record.folds == other.run.record.folds
+    records = [first.run.record, other.run.record]
+    ours, theirs = ((record.data, record.folds, record.events.goal) for record in records)
+    return ours == theirs

@@ -88,7 +88,9 @@ def read_record(folder: Path) -> Record:
     if not (folder / RECORD).is_file():
         reason = f"it has no {RECORD}" if folder.exists() else "no such folder"
         raise UsageError(f"{folder} is not a run: {reason}.")
-    return Record(**read_versioned(folder / RECORD))
+    fields = read_versioned(folder / RECORD)
+    fields["options"].setdefault("predict", "event")  # what a run from before there were goals predicts
+    return Record(**fields)
 
 
 def read_versioned(path: Path) -> dict[str, Any]:

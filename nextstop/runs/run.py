@@ -31,7 +31,8 @@ from datamodules.utils.compressed import read_compressed
 from datamodules.utils.terminal import say
 from datamodules.validation.folds import HeldOut
 from datamodules.validation.metrics import CUT_OFFS, Metric, summarise_in_pieces
-from datamodules.validation.splits import hold_out, last_targets
+from datamodules.validation.openings import hold_out, target_rows
+from datamodules.validation.splits import last_targets
 from datamodules.vocabulary import NO_ITEM, Vocabulary
 from nextstop.parallel.memory import is_out_of_memory
 from nextstop.plugins import load_plugins
@@ -200,14 +201,16 @@ class Run:
         tell: Callable[[str], None] = say,
         **flags: Any,
     ) -> dict[str, Any]:
-        """Scores on the last event of each sequence. Targets that the run trained on are refused, or left out."""
+        """Scores on the last step or window of each sequence. Targets that it trained on are refused, or left out."""
         check_keywords(flags, "metric", "skip_trained")
         log = self.read(data, flags, tell)
         chosen = Metric.parse(metric or self.metrics["metric"])
         held_out = self._new_targets(log, skip_trained)
         n_items = len(self.vocabulary)
         depth = min(max(*CUT_OFFS, chosen.k), n_items)
-        counts = disk.taken(np.append(self.model.catalogue.counts, 0), held_out.targets)  # NO_ITEM picks the appended 0
+        counts = disk.taken(
+            np.append(self.model.catalogue.counts, 0), held_out.targets.values
+        )  # NO_ITEM picks the appended 0
 
         def items_of(rows: slice) -> np.ndarray:
             return self.rank(held_out.queries.view(rows), depth).items
@@ -216,6 +219,7 @@ class Run:
             **summarise_in_pieces(items_of, depth, held_out.targets, chosen, counts, n_items),
             "model": self.record.name,
             "data": log.name,
+            "goal": log.goal_text,
             "split": "last",
             "label": "contest" if self.metrics["label"] == "contest" else "target-held-out",
             "metric": str(chosen),
@@ -293,13 +297,14 @@ class Run:
         return codes[codes != NO_ITEM]
 
     def _new_targets(self, log: Log, skip_trained: bool) -> HeldOut:
-        """The last event of each sequence. Those that the run trained on are an error, unless `skip_trained`."""
+        """The last targets of each sequence. Those that the run trained on are an error, unless `skip_trained`."""
         events = log.events
         sequences, positions = last_targets(events, splitter_of(events).finished)
         if not len(sequences):
-            raise UsageError("There is nothing to predict: no sequence has two events.")
-        target_rows = disk.taken(events.last_rows, sequences)
-        trained = was_trained(self._trained_hashes(), self.record.events.clock, events, target_rows)
+            raise UsageError("There is nothing to predict: no sequence has a target after its first step.")
+        rows = target_rows(events, sequences, positions)
+        is_trained = was_trained(self._trained_hashes(), self.record.events.clock, events, rows.values)
+        trained = np.logical_or.reduceat(is_trained, rows.offsets[:-1])
         refusal = (
             f"The run trained on {trained.sum():,} of these {len(sequences):,} targets, so no score is given. "
             f"Its held-out scores are in {self.path / 'metrics.json'}."

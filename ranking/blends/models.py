@@ -12,7 +12,7 @@ from datamodules.events import Events, Queries
 from datamodules.utils.hashing import fingerprint
 from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import DEPTH, MAX_VALIDATION_QUERIES
-from datamodules.validation.splits import sample
+from datamodules.validation.samples import sample
 from ranking.blends.config import BagConfig, BlendConfig
 from ranking.blends.weights import Calibration, calibrated, calibration_of, learn_mix, look_up, weighted_sum
 from zoo.config import ModelConfig

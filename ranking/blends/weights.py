@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from datamodules.utils.ragged import Ragged
 from datamodules.utils.threads import in_threads, kernel
-from datamodules.validation.metrics import MAX_VALIDATION_QUERIES
+from datamodules.validation.metrics import MAX_VALIDATION_QUERIES, hits_among, ranks_of
 from datamodules.vocabulary import NO_ITEM
 from ranking.blends.config import BlendConfig
 from zoo.topk import Ranking
@@ -41,7 +42,7 @@ def correlation(first: Ranking, second: Ranking) -> float:
     return float(np.corrcoef(scores)[0, 1]) if both_vary else 0.0
 
 
-def calibration_of(ranking: Ranking, targets: np.ndarray) -> Calibration:
+def calibration_of(ranking: Ranking, targets: Ragged) -> Calibration:
     """A map from scores to probabilities, by isotonic regression of hits on scores.
 
     It is interpolated between its knots, so that it keeps a list's order.
@@ -50,8 +51,7 @@ def calibration_of(ranking: Ranking, targets: np.ndarray) -> Calibration:
 
     items, scores = _first_queries(ranking)
     listed = items != NO_ITEM
-    is_target = items == targets[:MAX_VALIDATION_QUERIES, None]
-    hit_scores = scores[listed & is_target]
+    hit_scores = scores[hits_among(items, targets.take(slice(MAX_VALIDATION_QUERIES)))]
     scores = np.sort(scores[listed]).astype(float)
 
     starts, sizes, hit_rates = _binned_hit_rates(scores, hit_scores)
@@ -89,40 +89,42 @@ def calibrated(ranking: Ranking, calibration: Calibration | None) -> Ranking:
 
 def learn_mix(
     lists: Mapping[str, Ranking],
-    targets: np.ndarray,
+    targets: Ragged,
     rows: np.ndarray,
     to_calibrate: Collection[str],
     config: BlendConfig,
 ) -> tuple[dict[str, float], dict[str, Calibration]]:
     """The weights and calibrations that the config leaves open, learned on these rows of each member's top lists."""
     first_rows = rows[:MAX_VALIDATION_QUERIES]
-    learned = {name: calibration_of(lists[name].take(first_rows), targets[first_rows]) for name in to_calibrate}
+    learned = {name: calibration_of(lists[name].take(first_rows), targets.take(first_rows)) for name in to_calibrate}
     calibrations = (config.calibrations or {}) | learned
     if config.weights:
         return config.weights, calibrations
     entries = [
-        calibrated(_only_targets(ranking, targets).take(rows), calibrations.get(name))
-        for name, ranking in lists.items()
+        calibrated(_only_targets(ranking, targets, rows), calibrations.get(name)) for name, ranking in lists.items()
     ]
-    weights = learn_weights(entries, targets[rows], config.evenness)
+    weights = learn_weights(np.hstack([_finite(entry) for entry in entries]), config.evenness)
     return dict(zip(lists, weights.tolist(), strict=True)), calibrations
 
 
-def _only_targets(ranking: Ranking, targets: np.ndarray) -> Ranking:
-    """Each list cut to the one entry that `learn_weights` reads: its target's, if it has it."""
-    columns = (ranking.items == targets[:, None]).argmax(axis=1, keepdims=True)
-    items = np.take_along_axis(ranking.items, columns, axis=1)
-    scores = np.take_along_axis(ranking.scores, columns, axis=1)
-    return Ranking(items, scores)
+def _only_targets(ranking: Ranking, targets: Ragged, rows: np.ndarray) -> Ranking:
+    """A list of one entry for each target of these queries: the target's own, or NO_ITEM if it is not listed."""
+    ranks = ranks_of(ranking.items, targets).take(rows)
+    is_listed = np.isfinite(ranks.values)
+    cells = (rows[ranks.owners], np.where(is_listed, ranks.values - 1, 0).astype(int))
+    return Ranking(np.where(is_listed, ranking.items[cells], NO_ITEM)[:, None], ranking.scores[cells][:, None])
 
 
-def learn_weights(rankings: Sequence[Ranking], targets: np.ndarray, evenness: float) -> np.ndarray:
-    """The mixture under which the targets are likeliest (by EM), drawn towards equal weights."""
-    probabilities = np.hstack([look_up(ranking, targets[:, None]) for ranking in rankings]).astype(float)
+def learn_weights(probabilities: np.ndarray, evenness: float) -> np.ndarray:
+    """The mixture under which the targets are likeliest (by EM), drawn towards equal weights.
+
+    `probabilities` has a row a target and a column a model.
+    """
+    probabilities = probabilities.astype(float)
     probabilities = probabilities[probabilities.any(axis=1)]
     # A target just outside one list is not impossible.
     probabilities += 1e-3 * probabilities.mean(axis=1, keepdims=True)
-    equal = np.full(len(rankings), 1 / len(rankings))
+    equal = np.full(probabilities.shape[1], 1 / probabilities.shape[1])
     weights = equal
     if len(probabilities):
         for _ in range(EM_STEPS):

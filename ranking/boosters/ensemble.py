@@ -149,5 +149,5 @@ def _booster_data(sample: TrainingRows, columns: list[str], rare_weight: float) 
     rows_per_target = np.exp(sample.logit_offsets, dtype=np.float64).sum() / labels.sum()
     logit_offsets = sample.logit_offsets - np.log(rows_per_target)
     matrix = disk.joined(as_matrix(sample.columns, [name], labels.shape) for name in columns).T
-    weights = np.where(sample.rare, rare_weight, 1.0)
+    weights = np.where(sample.rare, rare_weight, 1.0) * sample.weights / sample.weights.mean()
     return BoosterData(matrix, labels.astype(np.float32), sample.bounds, weights, logit_offsets)

@@ -76,16 +76,17 @@ class LightGBM(Booster):
     def train(cls, config: BoosterConfig, data: BoosterData, seed: int, watch: Watcher) -> Self:
         import lightgbm
 
+        n_targets = np.repeat(np.add.reduceat(data.labels, data.bounds[:-1]), np.diff(data.bounds))
+
         def softmax(scores: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
             probabilities = data.probabilities(scores)
-            gradients = data.weights * (probabilities - data.labels)
-            hessians = data.weights * probabilities * (1 - probabilities)
+            gradients = data.weights * (n_targets * probabilities - data.labels)
+            hessians = data.weights * n_targets * probabilities * (1 - probabilities)
             return gradients, hessians
 
         def target_loss(scores: np.ndarray, _: Any) -> tuple[str, float, bool]:
             probabilities = data.probabilities(logit(scores) if config.objective == "binary" else scores)
-            of_targets = probabilities[data.bounds[:-1]]  # a query's first row is its target
-            return "loss", float(-np.log(of_targets).mean()), False
+            return "loss", float(-np.log(probabilities[data.labels > 0]).mean()), False
 
         def after_tree(state: Any) -> None:
             trees = state.iteration + 1

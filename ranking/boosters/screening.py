@@ -14,8 +14,8 @@ def screen(rows: TrainingRows, n_kept: int | None) -> tuple[list[str], dict[str,
         return names, {}
     labels = rows.labels[:MAX_SCREENED_ROWS]
     columns = {name: rows.columns[name][:MAX_SCREENED_ROWS] for name in names}
-    # Every query has one target, so the index cannot see what a column of the query alone is worth.
-    exempt = [name for name in names if not _varies_within(columns[name], labels)]
+    # Every query has a target, so the index cannot see what a column of the query alone is worth.
+    exempt = [name for name in names if not _varies_within(columns[name], rows.starts[:MAX_SCREENED_ROWS])]
     indices = {name: mean_variance_index(columns[name], labels) for name in names if name not in exempt}
     best_first = sorted(indices, key=lambda name: -indices[name])
     return sorted([*exempt, *best_first[:n_kept]]), {name: indices[name] for name in best_first}

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.events import Arrays, Events
+from datamodules.steps import step_ages
 from datamodules.utils.arrays import positions_in
 from datamodules.utils.threads import kernel
 from ranking.features.archive import Archive
 from ranking.features.registry import Batch, feature
-from ranking.retrievers.occurrences import Occurrences
+from ranking.retrievers.occurrences import Occurrences, gap_between
 from ranking.retrievers.second_order import mark
 
 NEWEST = 20
@@ -20,7 +21,7 @@ NEWEST = 20
 OCCURRENCES = 200
 """How many of an item's latest events are read. They stand for all of its events."""
 WINDOW = 40
-"""The most steps between the two events of a pair."""
+"""The most rows between the two events of a pair."""
 DECAY = 0.8
 MIN_OVERLAP = 3
 """A sequence that ends with so many of the items that a history begins with is taken for the query's own."""
@@ -33,10 +34,11 @@ FREE = -1
 
 SUMS = ("pairs", "forward", "backward", "last_forward", "last_backward", "previous", "share", "affinity", "anchors")
 TIMED_SUMS = ("quick", "last_quick", "current")
+STEP_SUMS = ("together",)
 MINIMA = ("steps", "age", "remoteness", "gap")
-COLUMNS = (*SUMS, *TIMED_SUMS, *MINIMA)
+COLUMNS = (*SUMS, *TIMED_SUMS, *STEP_SUMS, *MINIMA)
 (PAIRS, FORWARD, BACKWARD, LAST_FORWARD, LAST_BACKWARD, PREVIOUS, SHARE, AFFINITY, ANCHORS) = range(9)
-(QUICK, LAST_QUICK, CURRENT, STEPS, AGE, REMOTENESS, GAP) = range(9, 16)
+(QUICK, LAST_QUICK, CURRENT, TOGETHER, STEPS, AGE, REMOTENESS, GAP) = range(9, 17)
 
 
 class _Queries(NamedTuple):
@@ -44,6 +46,8 @@ class _Queries(NamedTuple):
 
     offsets: np.ndarray
     items: np.ndarray
+    ages: np.ndarray
+    """For each event of a history, how many steps follow its own."""
     counts: np.ndarray
     """For each event of a history, its item's events before the horizon."""
     now: np.ndarray
@@ -54,8 +58,9 @@ class _Queries(NamedTuple):
 
 
 class _Anchors(NamedTuple):
-    """One query's newest items, by age. Each is read at the entries `starts[age]:stops[age]` of the occurrences."""
+    """A query's items, newest first. Each is read at the entries `starts[anchor]:stops[anchor]` of the occurrences."""
 
+    ages: np.ndarray
     counts: np.ndarray
     """The item's events before the horizon, of which those entries are the latest."""
     starts: np.ndarray
@@ -72,13 +77,13 @@ class _Scratch(NamedTuple):
     sequences: np.ndarray
     """By slot: a sequence that holds an anchor, or FREE. An array by sequence would be as long as the log."""
     slots: np.ndarray
-    """By an anchor's age and the number of its entry: the slot of that entry's sequence."""
+    """By an anchor and the number of its entry: the slot of that entry's sequence."""
     affinities: np.ndarray
     """By slot: how much of the query's history the sequence holds."""
     is_excluded: np.ndarray
     """By slot: whether the sequence is taken for the query's own."""
-    last_ages: np.ndarray
-    """By candidate: the age of the last anchor that it was paired with, or -1."""
+    last_anchors: np.ndarray
+    """By candidate: the last anchor that it was paired with, or -1."""
 
 
 @feature()
@@ -100,10 +105,11 @@ def pair_statistics(
     """Sums and minima over the pairs (an item of the history, the candidate) that other sequences hold.
 
     `pairs` counts them. The other sums weigh a pair by DECAY ** (its item's age in the history) / ln(1 + length):
-    `forward` and `backward` also by DECAY ** (steps - 1), as do `last_...` and `previous` for the two newest items,
-    and `share`, which divides by the item's count; `quick` by the time between the two, `current` by the time to
-    the query, and `affinity` by how much of the history the sequence holds. `anchors` counts the history's items
-    that have a pair. The minima are of steps, age, time gap and `remoteness`, the inverse of affinity.
+    `forward` and `backward` also by DECAY ** (steps - 1), as do `last_...` and `previous` for the two newest steps,
+    `together` for the pairs within a step, and `share`, which divides by the item's count; `quick` by the time
+    between the two, `current` by the time to the query, and `affinity` by how much of the history the sequence holds.
+    `anchors` counts the history's items that have a pair.
+    The minima are of steps, age, time gap and `remoteness`, the inverse of affinity.
 
     The query's own sequence is known by its id or its items. In a contest its later events are evidence, so they count.
     """
@@ -112,7 +118,16 @@ def pair_statistics(
     found[..., STEPS:] = np.inf
     sequences = positions_in(archive.events.keys, history.keys)
     by_beginning = contest or archive.as_in_0_2
-    queries = _Queries(history.offsets, history.items, counts.astype(np.int32), now, horizon, sequences, by_beginning)
+    queries = _Queries(
+        history.offsets,
+        history.items,
+        step_ages(history),
+        counts.astype(np.int32),
+        now,
+        horizon,
+        sequences,
+        by_beginning,
+    )
     _count(archive.occurrences, queries, archive.period.rate, candidates, found)
 
     columns = dict(zip(COLUMNS, np.moveaxis(found, -1, 0), strict=True))
@@ -121,6 +136,8 @@ def pair_statistics(
     if not archive.events.timed:
         for name in (*TIMED_SUMS, "gap"):
             del columns[name]
+    if not archive.events.goal.steps:
+        del columns["together"]
     return columns
 
 
@@ -134,20 +151,20 @@ def _count(index: Occurrences, queries: _Queries, rate: float, candidates: np.nd
         slots=np.empty((NEWEST, OCCURRENCES), np.int32),
         affinities=np.zeros(SLOTS, np.float32),
         is_excluded=np.zeros(SLOTS, np.bool_),
-        last_ages=np.empty(candidates.shape[1], np.int64),
+        last_anchors=np.empty(candidates.shape[1], np.int64),
     )
     for query in range(len(candidates)):
         anchors = _anchors_of(index, queries, query)
         mark(scratch.columns, candidates[query], True)
-        scratch.last_ages[:] = -1
+        scratch.last_anchors[:] = -1
 
         _assign_slots(index, anchors, scratch)
         _add_affinities(anchors, scratch)
         _exclude_own_sequence(index, queries, query, anchors, scratch)
         _add_pairs(index, queries, query, anchors, scratch, rate, found[query])
 
-        for age in range(len(anchors.counts)):
-            for slot in scratch.slots[age, : anchors.stops[age] - anchors.starts[age]]:
+        for anchor in range(len(anchors.counts)):
+            for slot in scratch.slots[anchor, : anchors.stops[anchor] - anchors.starts[anchor]]:
                 scratch.sequences[slot] = FREE
                 scratch.affinities[slot] = 0
                 scratch.is_excluded[slot] = False
@@ -161,27 +178,27 @@ def _anchors_of(index: Occurrences, queries: _Queries, query: int) -> _Anchors:
     counts = queries.counts[rows][::-1][:NEWEST]
     stops = index.starts[items] + counts
     starts = stops - np.minimum(counts, OCCURRENCES)
-    return _Anchors(counts, starts, stops)
+    return _Anchors(queries.ages[rows][::-1][:NEWEST], counts, starts, stops)
 
 
 @kernel
 def _assign_slots(index: Occurrences, anchors: _Anchors, scratch: _Scratch) -> None:
     """Gives a slot to each sequence that holds an anchor: the first free one from its hash on."""
-    for age in range(len(anchors.counts)):
-        for number, owner in enumerate(index.owners[anchors.starts[age] : anchors.stops[age]]):
+    for anchor in range(len(anchors.counts)):
+        for number, owner in enumerate(index.owners[anchors.starts[anchor] : anchors.stops[anchor]]):
             slot = (owner * 2654435761 >> 16) % SLOTS  # Knuth's multiplier spreads a run of neighbours
             while scratch.sequences[slot] != FREE and scratch.sequences[slot] != owner:
                 slot = (slot + 1) % SLOTS
             scratch.sequences[slot] = owner
-            scratch.slots[age, number] = slot
+            scratch.slots[anchor, number] = slot
 
 
 @kernel
 def _add_affinities(anchors: _Anchors, scratch: _Scratch) -> None:
     """Credits each sequence for the anchors that it holds. Recent and rare ones count more."""
-    for age in range(len(anchors.counts)):
-        credit = np.sqrt(scratch.decays[age]) / np.log(2 + anchors.counts[age])
-        for slot in scratch.slots[age, : anchors.stops[age] - anchors.starts[age]]:
+    for anchor in range(len(anchors.counts)):
+        credit = np.sqrt(scratch.decays[anchors.ages[anchor]]) / np.log(2 + anchors.counts[anchor])
+        for slot in scratch.slots[anchor, : anchors.stops[anchor] - anchors.starts[anchor]]:
             scratch.affinities[slot] += credit
 
 
@@ -191,17 +208,17 @@ def _exclude_own_sequence(
 ) -> None:
     """Marks the sequences that are the query's own, by their id or their items."""
     history = queries.items[queries.offsets[query] : queries.offsets[query + 1]]
-    for age in range(len(anchors.counts)):
-        for entry in range(anchors.starts[age], anchors.stops[age]):
+    for anchor in range(len(anchors.counts)):
+        for entry in range(anchors.starts[anchor], anchors.stops[anchor]):
             row = index.rows[entry]
             owner = index.owners[entry]
             end = _end_of(index, owner, queries.horizon[query])
             sequence = index.items[index.offsets[owner] : end]
             # If this event is the anchor itself, the two share the history before it and the sequence from it on.
-            overlap = (len(history) - 1 - age) + (end - row)
+            overlap = (len(history) - 1 - anchor) + (end - row)
             is_own = owner == queries.sequences[query] or _overlaps(sequence, history, overlap)
             if (is_own and not queries.by_beginning_alone) or _begins(history, sequence):
-                scratch.is_excluded[scratch.slots[age, entry - anchors.starts[age]]] = True
+                scratch.is_excluded[scratch.slots[anchor, entry - anchors.starts[anchor]]] = True
 
 
 @kernel
@@ -215,43 +232,45 @@ def _add_pairs(
     found: np.ndarray,
 ) -> None:
     """Adds each pair of an anchor's event and a candidate's event near it to that candidate's row of `found`."""
-    for age in range(len(anchors.counts)):
-        count = anchors.counts[age]
-        for entry in range(anchors.starts[age], anchors.stops[age]):
+    for anchor in range(len(anchors.counts)):
+        count = anchors.counts[anchor]
+        age = anchors.ages[anchor]
+        for entry in range(anchors.starts[anchor], anchors.stops[anchor]):
             row = index.rows[entry]
             owner = index.owners[entry]
-            slot = scratch.slots[age, entry - anchors.starts[age]]
+            slot = scratch.slots[anchor, entry - anchors.starts[anchor]]
             if scratch.is_excluded[slot]:
                 continue
             first = index.offsets[owner]
             end = _end_of(index, owner, queries.horizon[query])
-            copies = count / (anchors.stops[age] - anchors.starts[age])  # the events that this one stands for
+            copies = count / (anchors.stops[anchor] - anchors.starts[anchor])  # the events that this one stands for
             weight = copies * scratch.decays[age] / np.log1p(end - first)
             affinity = scratch.affinities[slot]
             for other in range(max(first, row - WINDOW), min(end, row + WINDOW + 1)):
                 column = scratch.columns[index.items[other]]
                 if column < 0 or other == row:
                     continue
-                steps = abs(other - row)
+                ahead = gap_between(index.steps, row, other)
+                steps = abs(ahead)
                 gap = abs(index.times[other] - index.times[row]) * rate
                 gap_to_query = abs(index.times[other] - queries.now[query]) * rate
-                near = weight * scratch.decays[steps - 1]
+                near = weight * scratch.decays[max(steps - 1, 0)]
                 quick = weight / (1 + gap / PAIR_GAPS)
 
                 cell = found[column]
                 cell[PAIRS] += copies
-                cell[FORWARD if other > row else BACKWARD] += near
+                cell[FORWARD if ahead > 0 else BACKWARD if ahead else TOGETHER] += near
                 cell[SHARE] += near / count
                 cell[AFFINITY] += weight * affinity**2
                 cell[QUICK] += quick
                 cell[CURRENT] += weight / (1 + gap_to_query / QUERY_GAPS)
                 if age == 0:
-                    cell[LAST_FORWARD if other > row else LAST_BACKWARD] += near
+                    cell[LAST_FORWARD if ahead > 0 else LAST_BACKWARD] += near
                     cell[LAST_QUICK] += quick
                 elif age == 1:
                     cell[PREVIOUS] += near
-                cell[ANCHORS] += scratch.last_ages[column] != age
-                scratch.last_ages[column] = age
+                cell[ANCHORS] += scratch.last_anchors[column] != anchor
+                scratch.last_anchors[column] = anchor
                 cell[STEPS] = min(cell[STEPS], steps)
                 cell[AGE] = min(cell[AGE], age)
                 cell[REMOTENESS] = min(cell[REMOTENESS], 1 / affinity)

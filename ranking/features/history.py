@@ -3,10 +3,7 @@
 import numpy as np
 
 from datamodules.events import Arrays
-from datamodules.options import TIME
-from datamodules.utils.threads import kernel
 from ranking.features.registry import Batch, feature
-from ranking.retrievers.second_order import mark
 
 DECAY = 0.8
 
@@ -15,15 +12,12 @@ DECAY = 0.8
 def repeats(batch: Batch) -> Arrays:
     """How often and how lately the history holds the candidate, and the share of the history that is repeats."""
     history = batch.history
-    found = np.zeros((3, *batch.items.shape), np.float32)
-    _find_repeats(history.offsets, history.items, batch.items, batch.archive.events.n_items, found)
-    count, recent, age = found
     distinct_pairs = np.unique(history.owners * history.n_items + history.items)  # of a sequence and an item
     n_distinct = np.bincount(distinct_pairs // history.n_items)
     return {
-        "count": count,
-        "recent": recent,
-        "age": np.where(count > 0, age, np.float32(np.nan)),
+        "count": batch.matches.count(),
+        "recent": batch.matches.sum(DECAY**batch.ages),
+        "age": batch.matches.least(batch.ages),
         "habit": 1 - n_distinct / history.lengths,
     }
 
@@ -34,11 +28,12 @@ def taste(batch: Batch) -> Arrays:
     history = batch.history
     log_counts = np.log1p(batch.history_counts, dtype=np.float32)
     starts = history.first_rows
+    is_last = batch.ages == 0
     summaries = {
         "mean": np.add.reduceat(log_counts, starts) / history.lengths.astype(np.float32),
         "max": np.maximum.reduceat(log_counts, starts),
         "min": np.minimum.reduceat(log_counts, starts),
-        "last": log_counts[history.last_rows],
+        "last": np.add.reduceat(log_counts * is_last, starts) / history.count_each(is_last).astype(np.float32),
     }
     candidate = np.log1p(batch.counts, dtype=np.float32)
     columns = {f"over_{name}": candidate - values[:, None] for name, values in summaries.items()}
@@ -59,32 +54,14 @@ def timing(batch: Batch) -> Arrays:
         "item_age": -timeline.nth(batch.items, first, batch.now),
     }
     if batch.timed:
-        second_last_rows = np.maximum(history.last_rows - 1, history.first_rows)
+        second_last_rows = np.maximum(history.last_rows - history.count_each(batch.ages == 0), history.first_rows)
         previous = history.times[second_last_rows]
         # No later than now, or every item would seem older as the run ages.
         last_times = batch.last_times if batch.archive.as_in_0_2 else np.minimum(batch.last_times, batch.now)
         columns |= {
-            "pause": (batch.queries.coming.get(TIME, batch.now) - batch.last_times).clip(min=0),
-            "previous_pause": np.where(history.lengths > 1, batch.last_times - previous, np.nan),
+            "pause": batch.pauses,
+            "previous_pause": np.where(batch.n_steps > 1, batch.last_times - previous, np.nan),
             "span": batch.last_times - history.times[history.first_rows],
             "debut": np.abs(timeline.nth(batch.items, first, last_times)),
         }
     return columns
-
-
-@kernel
-def _find_repeats(
-    offsets: np.ndarray, history: np.ndarray, candidates: np.ndarray, n_items: int, found: np.ndarray
-) -> None:
-    """Fills `found` with each candidate's count in the history, that count weighted by recency, and its least age."""
-    columns = np.full(n_items, -1, np.int32)
-    for query in range(len(candidates)):
-        mark(columns, candidates[query], True)
-        for row in range(offsets[query], offsets[query + 1]):
-            column = columns[history[row]]
-            age = offsets[query + 1] - 1 - row
-            if column >= 0:
-                found[0, query, column] += 1
-                found[1, query, column] += DECAY**age
-                found[2, query, column] = age
-        mark(columns, candidates[query], False)

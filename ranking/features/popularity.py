@@ -6,6 +6,7 @@ import numpy as np
 
 from datamodules.events import Arrays, Events
 from datamodules.options import TIME
+from datamodules.steps import step_ages, step_starts
 from datamodules.utils import disk
 from ranking.features.archive import Archive, Timeline
 from ranking.features.registry import Batch, feature
@@ -66,11 +67,13 @@ def later_popularity(batch: Batch) -> Arrays:
 
 
 def _followed(archive: Archive) -> Timeline:
-    """By item, the times at which another event followed one of its own in a sequence."""
+    """By item, the times at which another step followed one of its own in a sequence."""
 
     def find(events: Events) -> tuple[np.ndarray, np.ndarray]:
-        rows = np.flatnonzero(events.ages)
-        return events.items[rows], events.times[rows + 1]
+        rows = np.flatnonzero(step_ages(events))
+        starts = step_starts(events)
+        next_steps = np.cumsum(starts)[rows]
+        return events.items[rows], events.times[starts][next_steps]
 
     return _timeline_of(archive.events, find)
 
@@ -110,7 +113,7 @@ def _item_statistics(archive: Archive) -> Arrays:
 
 
 def _places_in_sequence(events: Events) -> Arrays:
-    """For each event: whether it ends its sequence, how late in it it stands, and how long that is."""
-    following = events.ages
-    lengths = np.repeat(events.lengths, events.lengths)
+    """For each event: whether it ends its sequence, how late in it it stands, and how many steps that has."""
+    following = step_ages(events)
+    lengths = following[events.first_rows[events.owners]] + 1
     return {"ending": following == 0, "lateness": 1 - following / lengths, "company": np.log(lengths)}

@@ -12,7 +12,10 @@ import numpy as np
 
 from datamodules.errors import UsageError, unknown
 from datamodules.events import Arrays, Events, Queries
+from datamodules.options import TIME
+from datamodules.steps import step_ages
 from ranking.features.archive import END_OF_TIME, Archive
+from ranking.features.matches import Matches
 from ranking.ranker.candidates import Candidates
 from zoo.contract import Model
 
@@ -55,6 +58,26 @@ class Batch:
         return self.history.times[self.history.last_rows]
 
     @cached_property
+    def ages(self) -> np.ndarray:
+        """For each event of the histories, how many steps follow its own."""
+        return step_ages(self.history)
+
+    @cached_property
+    def n_steps(self) -> np.ndarray:
+        """Of each history."""
+        return self.ages[self.history.first_rows] + 1
+
+    @cached_property
+    def matches(self) -> Matches:
+        """The events of each history whose item is one of its candidates."""
+        return Matches.of(self.history, self.items)
+
+    @cached_property
+    def pauses(self) -> np.ndarray:
+        """The time from each history's newest event to its query."""
+        return (self.queries.coming.get(TIME, self.now) - self.last_times).clip(min=0)
+
+    @cached_property
     def now(self) -> np.ndarray:
         """The time of each query's coming event, or just after the log's end where that is unknown or later."""
         return self.archive.now(self.queries)
@@ -90,21 +113,23 @@ class RegisteredFeature(NamedTuple):
     function: Function
     times: bool
     contest: bool
+    repeats: bool
 
 
 FEATURES: dict[str, RegisteredFeature] = {}
 
 
-def feature(*, times: bool = False, contest: bool = False) -> Callable[[Function], Function]:
+def feature(*, times: bool = False, contest: bool = False, repeats: bool = False) -> Callable[[Function], Function]:
     """Registers a function under its name, for a ranker's `features`.
 
     It returns named columns, each with a value per candidate (queries x candidates) or per query (1-D), NaN where
     unknown. A candidate's value must not depend on which others are in the batch. With `times` the function is
-    skipped on a log without them; `contest` says that it reads past the query, so only a contest ranker may use it.
+    skipped on a log without them, and with `repeats` where those are excluded; `contest` says that it reads past the
+    query, so only a contest ranker may use it.
     """
 
     def register(function: Function) -> Function:
-        FEATURES[function.__name__] = RegisteredFeature(function, times, contest)
+        FEATURES[function.__name__] = RegisteredFeature(function, times, contest, repeats)
         return function
 
     return register

@@ -9,6 +9,7 @@ from datamodules.utils import disk
 from datamodules.utils.arrays import positions_in
 from datamodules.utils.distinct import numbered
 from ranking.features.archive import Archive, Timeline
+from ranking.features.item_means import ItemMeans
 from ranking.features.registry import Batch, feature
 
 
@@ -37,30 +38,17 @@ class Shares(NamedTuple):
 
 
 class Means(NamedTuple):
-    """An item's mean in a numeric column, from running totals along each item's events."""
+    """Each item's mean in a numeric column."""
 
-    sums: np.ndarray
-    sizes: np.ndarray
+    means: ItemMeans
 
     @classmethod
     def of(cls, archive: Archive, name: str) -> Self:
-        rows = archive.occurrences.rows
-        sums = disk.zeros(len(rows) + 1, np.float64)
-        sizes = disk.zeros(len(rows) + 1, np.int64)
-        for piece in disk.pieces(len(rows)):
-            values = archive.events.columns[name][rows[piece]]
-            given = np.isfinite(values)
-            sums[1:][piece] = np.where(given, values, 0)
-            sizes[1:][piece] = given
-        return cls(np.cumsum(sums, out=sums), np.cumsum(sizes, out=sizes))
+        return cls(ItemMeans.of(archive, archive.events.columns[name]))
 
     def compare(self, batch: Batch, values: np.ndarray) -> np.ndarray:
         """Each candidate's mean, minus its query's value."""
-        starts = batch.archive.occurrences.starts[:-1][batch.items]
-        stops = starts + batch.counts
-        sizes = self.sizes[stops] - self.sizes[starts]
-        means = (self.sums[stops] - self.sums[starts]) / np.where(sizes, sizes, np.nan)
-        return means - values[:, None]
+        return self.means.of_candidates(batch) - values[:, None]
 
 
 PROFILES: dict[str, type[Shares | Means]] = {"categorical": Shares, "numeric": Means}

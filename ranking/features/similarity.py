@@ -3,6 +3,7 @@
 import numpy as np
 
 from datamodules.events import Arrays, Events
+from datamodules.steps import step_ages
 from datamodules.utils.threads import kernel
 from ranking.features.registry import Batch, feature
 from ranking.retrievers.item_cf import ItemCF
@@ -22,7 +23,7 @@ def second_order(batch: Batch) -> Arrays:
         if isinstance(model, ItemCF):
             for side, events in batch.sides.items():
                 newest = events.newest(NEWEST)
-                measures = model.links.measures(newest, DECAY**newest.ages, batch.items)
+                measures = model.links.measures(newest, DECAY ** step_ages(newest), batch.items)
                 columns |= {f"{side}{name}_{measure}": values for measure, values in measures.items()}
     return columns
 
@@ -44,7 +45,7 @@ def content(batch: Batch) -> Arrays:
 def cosine_summaries(vectors: np.ndarray, history: Events, candidates: np.ndarray) -> dict[str, np.ndarray]:
     """The SUMMARIES of each candidate's cosines with a history's newest items. Missing vectors are left out."""
     summaries = np.full((len(SUMMARIES), *candidates.shape), np.nan, np.float32)
-    _summarise(vectors, history.offsets, history.items, candidates, summaries)
+    _summarise(vectors, history.offsets, history.items, step_ages(history), candidates, summaries)
     return dict(zip(SUMMARIES, summaries, strict=True))
 
 
@@ -66,14 +67,20 @@ def _cosine_columns(batch: Batch, spaces: Arrays) -> Arrays:
 
 @kernel
 def _summarise(
-    vectors: np.ndarray, offsets: np.ndarray, history: np.ndarray, candidates: np.ndarray, summaries: np.ndarray
+    vectors: np.ndarray,
+    offsets: np.ndarray,
+    history: np.ndarray,
+    all_ages: np.ndarray,
+    candidates: np.ndarray,
+    summaries: np.ndarray,
 ) -> None:
     last, previous, largest, mean, deviation, recent, missing = range(len(SUMMARIES))
     for query in range(len(candidates)):
         stop = offsets[query + 1]
         start = max(offsets[query], stop - NEWEST)
         newest = vectors[history[start:stop][::-1]]
-        ages = np.flatnonzero((newest != 0).sum(axis=1))  # of the items that have a vector
+        described = np.flatnonzero((newest != 0).sum(axis=1))
+        ages = all_ages[start:stop][::-1][described]
         summaries[missing, query] = len(newest) - len(ages)
         if not len(ages):
             continue
@@ -88,13 +95,14 @@ def _summarise(
             weighted = 0.0
             best = -1.0
             for place in range(len(ages)):
-                cosine = np.float64(dot(vector, newest[ages[place]]))
+                cosine = np.float64(dot(vector, newest[described[place]]))
                 total += cosine
                 squares += cosine * cosine
                 best = max(best, cosine)
                 weighted += weights[place] * cosine
-                if ages[place] < 2:
-                    summaries[previous if ages[place] else last, query, column] = cosine
+                if ages[place] < 2:  # the nearest item stands for its step
+                    summary = previous if ages[place] else last
+                    summaries[summary, query, column] = np.fmax(summaries[summary, query, column], cosine)
             average = total / len(ages)
             summaries[largest, query, column] = best
             summaries[recent, query, column] = weighted

@@ -19,7 +19,7 @@ class SourceConfig(Options):
     """How many items it proposes for each query."""
     reads: Literal["history", "later", "shifted"] = "history"
     """For contests: the sequence's events after the query, nearest last; or those moved before the history."""
-    needs: Literal["content", "times"] | None = None
+    needs: Literal["content", "times", "repeats", "steps"] | None = None
     """It is left out on a log without this."""
 
 
@@ -44,16 +44,16 @@ class BoosterConfig(Options):
 
 
 class Sampling(Options):
-    """The rows that the boosters learn from. Only queries whose target is among their candidates give any."""
+    """The rows that the boosters learn from. Only queries with a target among their candidates give any."""
 
     levels: PositiveInt = 1
     """How many inner folds give training queries, each inside the last. The sources are fitted again for each."""
     queries: PositiveInt = 50_000
-    """The most training queries, over all those folds."""
+    """The most training queries, over all those folds. Where they have n targets each, it is divided by sqrt(n)."""
     samples: PositiveInt = 1
     """Each has every target, with negatives of its own."""
     negatives: PositiveInt = 100
-    """For each target, in one sample."""
+    """For a query with one target among its candidates, in one sample. With n it gets sqrt(n) times as many."""
     hardness: NonNegativeFloat = 1.0
     """A negative is drawn with weight (10 + its place among the candidates) ** -hardness. The loss undoes the bias."""
     rare_weight: PositiveFloat = 1.0

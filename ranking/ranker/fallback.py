@@ -12,7 +12,7 @@ from ranking.boosters.training_rows import TrainingRows
 from ranking.ranker.config import Adjustment, RankerConfig
 from ranking.ranker.state import Comparison
 
-MIN_TARGETS = 10
+MIN_QUERIES = 10
 
 
 class Fallback(NamedTuple):
@@ -23,8 +23,8 @@ class Fallback(NamedTuple):
 
 
 def can_learn(rows: TrainingRows) -> bool:
-    """Whether boosters may be trained on these rows: they need ten targets, and a feature that varies."""
-    return rows.labels.sum() >= MIN_TARGETS and any(map(varies, rows.columns.values()))
+    """Whether boosters may be trained on these rows: they need ten queries, and a feature that varies."""
+    return rows.starts.sum() >= MIN_QUERIES and any(map(varies, rows.columns.values()))
 
 
 def without_boosters(source_scores: dict[str, float]) -> Fallback:

@@ -41,7 +41,7 @@ class Ranker(Model[RankerConfig]):
             sampled = inner.sample_rows(context)
             rows = sampled.joined()
         state.recall = sampled.recall
-        state.training_queries = int(rows.labels.sum())
+        state.training_queries = int(rows.starts.sum())
 
         pipeline = inner.refit(events, "final", context)
         self.parts = dict(pipeline.sources)

@@ -35,7 +35,7 @@ class RankingPipeline:
         self.config = config
         self.sources = sources
         self.archive = archive
-        self.features = config.find_features()
+        self.features = {name: own for name, own in config.find_features().items() if repeats or not own.repeats}
         self.catalogue = Catalogue.of(archive.events, repeats)
         self.retrieval = Retrieval(config, sources, archive)
 

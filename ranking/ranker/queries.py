@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from datamodules.events import Events, Queries
+from datamodules.kinds import marks_of
 from datamodules.layout import layout_of
 from datamodules.options import TIME
 from datamodules.utils.hashing import hash64
@@ -79,10 +80,11 @@ def answerable(held_out: HeldOut, catalogue: Catalogue) -> HeldOut:
 
 def query_fields(events: Events, queries: Queries) -> list[str]:
     """The fields of these queries that the features read, beyond their items."""
+    marks = sorted(marks_of(events))
     if not events.timed:
-        return []
+        return marks
     coming = [name for name in (TIME, *layout_of(events).query_fields) if name in queries.coming]
-    return [TIME, *(f"coming.{name}" for name in coming)]
+    return [*marks, TIME, *(f"coming.{name}" for name in coming)]
 
 
 def _where(held_out: HeldOut, keep: np.ndarray) -> HeldOut:

@@ -36,13 +36,13 @@ class Rarity(NamedTuple):
 def median_degrees(pipeline: RankingPipeline, held_out: HeldOut) -> list[float]:
     """The targets' median popularity for each group of queries, and last for NO_GROUP.
 
-    A group without queries of its own goes by all targets.
+    A group without queries of its own goes by all targets. One target stands for a query's set.
     """
     groups = pipeline.retrieval.groups.of(held_out.queries)
     medians = []
     for group in [*range(pipeline.retrieval.groups.size), NO_GROUP]:
         as_in_group = np.full(len(held_out), group)
-        degrees = pipeline.degrees(held_out.queries, held_out.targets[:, None], as_in_group)[:, 0]
+        degrees = pipeline.degrees(held_out.queries, held_out.targets.firsts[:, None], as_in_group)[:, 0]
         in_group = degrees[groups == group]
         medians.append(upper_median(in_group if len(in_group) else degrees))
     return medians

@@ -8,10 +8,11 @@ import numpy as np
 from datamodules.events import Arrays, Queries
 from datamodules.utils.arrays import prefixed, section
 from datamodules.validation.folds import HeldOut
+from datamodules.validation.metrics import hits_among
 from datamodules.vocabulary import NO_ITEM
 from ranking.boosters.training_rows import EVERY_SAMPLE, TrainingRows
 from ranking.features.registry import compute
-from ranking.ranker.candidates import RANK_OFFSET, columns_of
+from ranking.ranker.candidates import RANK_OFFSET
 from ranking.ranker.config import Sampling
 from ranking.ranker.pipeline import RankingPipeline, in_batches
 from ranking.ranker.queries import Purpose, answerable, draws_for, query_fields
@@ -22,6 +23,7 @@ from zoo.contract import Context
 ALL_SOURCES = "all sources"
 ASKED = "queries asked"
 PLANNED = "queries planned"
+TARGETS = "targets asked for"
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class RowSampler:
     context: Context
 
     def rows_for(self, held_out: HeldOut) -> tuple[TrainingRows, Counter[str]]:
-        """The rows, and a tally of the queries that were PLANNED, ASKED, and answered by each source's list.
+        """The rows, and a tally of the queries that were PLANNED and ASKED, their TARGETS, and those in each list.
 
         Rows depend on no booster, so they are a stage of their own: trying other boosters does not make them again.
         """
@@ -51,18 +53,20 @@ class RowSampler:
         parts = []
         tally = Counter({PLANNED: len(held_out)})
         for rows, piece in self.pipeline.pieces(held_out.queries):
-            targets = held_out.targets[rows, None]
+            targets = held_out.targets.take(rows)
             lists = retrieval.propose(piece)
             items = retrieval.unite(piece, lists, catalogue)
             tally[ASKED] += len(piece)
+            tally[TARGETS] += len(targets.values)
             for name, listed in (lists | {ALL_SOURCES: items}).items():
-                tally[name] += int((listed == targets).sum())
+                tally[name] += int(hits_among(listed, targets).sum())
 
-            target_columns = columns_of(targets, items, len(catalogue.counts))[:, 0]
-            has_negatives = (items != NO_ITEM).sum(axis=1) > 1
-            kept = np.flatnonzero((target_columns >= 0) & has_negatives)
+            is_target = hits_among(items, targets)
+            has_negatives = ((items != NO_ITEM) & ~is_target).any(axis=1)
+            kept = np.flatnonzero(is_target.any(axis=1) & has_negatives)
             if len(kept):
-                parts.append(self._rows_with_features(piece.take(kept), items[kept], target_columns[kept], random))
+                weights = self.context.metric.target_weights(targets.sizes[kept])
+                parts.append(self._rows_with_features(piece.take(kept), items[kept], is_target[kept], weights, random))
             if budget.is_spent:
                 break
         return TrainingRows.join(parts), tally
@@ -112,60 +116,65 @@ class RowSampler:
         return self.pipeline.config.sampling.bare_share if reads_more and can_do_without else 0
 
     def _rows_with_features(
-        self, queries: Queries, items: np.ndarray, target_columns: np.ndarray, random: np.random.Generator
+        self,
+        queries: Queries,
+        items: np.ndarray,
+        is_target: np.ndarray,
+        weights: np.ndarray,
+        random: np.random.Generator,
     ) -> TrainingRows:
-        """The features of each query's target and drawn negatives."""
+        """The features of each query's targets and drawn negatives. `weights` are the queries'."""
         pipeline = self.pipeline
         sampling = pipeline.config.sampling
-        drawn, probabilities = draw(items, target_columns, sampling, random)
+        drawn, probabilities = draw(items, is_target, sampling, random)
         # Ranks are taken among all candidates, as in serving, before the drawn ones are picked out.
         candidates = pipeline.retrieval.score(queries, items).take(slice(None), drawn)
-        has_rare_target = Rarity.of(pipeline, queries, candidates.items[:, :1], self.medians).is_rare
-        # The target is in every sample, and the negatives are dealt to the samples in turn.
-        n_negatives = drawn.shape[1] - 1
-        samples = np.append(EVERY_SAMPLE, np.arange(n_negatives) % sampling.samples)
+        candidates.items[probabilities == 0] = NO_ITEM
+        # The targets are in every sample, and the negatives are dealt to the samples in turn.
+        negative_numbers = np.arange(drawn.shape[1]) - is_target.sum(axis=1, keepdims=True)
+        by_cell = {
+            "samples": np.where(negative_numbers < 0, EVERY_SAMPLE, negative_numbers % sampling.samples).astype(
+                np.int32
+            ),
+            "starts": np.broadcast_to(np.arange(drawn.shape[1]) == 0, drawn.shape),
+            "logit_offsets": -np.log(np.where(probabilities > 0, probabilities, 1).astype(np.float32)),
+            "weights": weights[:, None].astype(np.float32),
+            "rare": Rarity.of(pipeline, queries, candidates.items[:, :1], self.medians).is_rare,
+        }
 
         def rows_of(rows: slice) -> TrainingRows:
             batch = pipeline.batch(queries.take(rows), candidates.take(rows))
-            columns = compute(pipeline.features, batch)
-            return _flattened(batch.items != NO_ITEM, columns, samples, probabilities[rows], has_rare_target[rows])
+            real = batch.items != NO_ITEM
+            features = compute(pipeline.features, batch)
+            columns = {name: _flat(values, real).astype(np.float32, copy=False) for name, values in features.items()}
+            return TrainingRows(columns, **{name: _flat(values[rows], real) for name, values in by_cell.items()})
 
         return TrainingRows.join(in_batches(rows_of, *drawn.shape))
 
 
-def _flattened(
-    real: np.ndarray, columns: Arrays, samples: np.ndarray, probabilities: np.ndarray, has_rare_target: np.ndarray
-) -> TrainingRows:
-    """One row for each candidate in the mask `real`, from values by query, by candidate or by both."""
-
-    def flat(values: np.ndarray, dtype: type) -> np.ndarray:
-        by_candidate = np.broadcast_to(values[..., : real.shape[1]], real.shape)
-        return by_candidate[real].astype(dtype, copy=False)
-
-    return TrainingRows(
-        columns={name: flat(values, np.float32) for name, values in columns.items()},
-        samples=flat(samples, np.int32),
-        logit_offsets=-np.log(flat(probabilities, np.float32)),
-        rare=flat(has_rare_target, bool),
-    )
+def _flat(values: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """A value for each candidate in the mask `real`, from values by query or by candidate."""
+    return np.broadcast_to(values[:, : real.shape[1]], real.shape)[real]
 
 
 def draw(
-    items: np.ndarray, target_columns: np.ndarray, sampling: Sampling, random: np.random.Generator
+    items: np.ndarray, is_target: np.ndarray, sampling: Sampling, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of candidates: the target's column, then the drawn negatives', and their inclusion probabilities.
+    """For each row of candidates: the targets' columns, then the drawn negatives', and their inclusion probabilities.
 
     Negatives are drawn without replacement: each gets an exponential arrival time, and the earliest are taken.
     Padding has the probability 0.
     """
     weights = (RANK_OFFSET + np.arange(items.shape[1])) ** -float(sampling.hardness)
     arrivals = np.where(items == NO_ITEM, np.inf, random.exponential(size=items.shape) / weights)
-    arrivals[np.arange(len(items)), target_columns] = 0
-    size = 1 + sampling.samples * sampling.negatives
+    arrivals[is_target] = -1 / arrivals[is_target]  # first, and still in a random order
+    n_targets = is_target.sum(axis=1, keepdims=True)
+    sizes = n_targets + sampling.samples * np.ceil(sampling.negatives * np.sqrt(n_targets)).astype(int)
     order = np.argsort(arrivals, axis=1)
-    columns = order[:, :size]
+    columns = order[:, : sizes.max()]
     # A candidate is drawn if it arrives before the first one that is left out.
-    cutoff = np.take_along_axis(arrivals, order[:, size : size + 1], axis=1) if size < items.shape[1] else np.inf
+    in_order = np.pad(np.take_along_axis(arrivals, order, axis=1), ((0, 0), (0, 1)), constant_values=np.inf)
+    cutoff = np.take_along_axis(in_order, sizes.clip(max=items.shape[1]), axis=1)
     probabilities = -np.expm1(-weights[columns] * cutoff)
-    is_real = np.take_along_axis(items, columns, axis=1) != NO_ITEM
-    return columns, probabilities * is_real
+    is_drawn = in_order[:, : columns.shape[1]] < cutoff
+    return columns, probabilities * is_drawn

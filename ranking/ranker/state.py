@@ -27,7 +27,7 @@ class RankerState(State):
     recall: dict[str, float] = Field(default_factory=dict)
     """Of each source's candidates, on the inner fold."""
     training_queries: int = 0
-    """Those whose target was among their candidates."""
+    """Those with a target among their candidates."""
     screening: dict[str, float] = Field(default_factory=dict)
     """Each column's Mean Variance Index."""
     importances: dict[str, float] = Field(default_factory=dict)

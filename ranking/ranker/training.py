@@ -1,5 +1,6 @@
 """The first half of a ranker's fit: its sources on an inner fold, the training rows, its sources on all events."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,14 +10,14 @@ from datamodules.errors import OutOfTime
 from datamodules.events import Events
 from datamodules.validation.folds import HeldOut
 from datamodules.validation.metrics import MAX_VALIDATION_QUERIES
-from datamodules.validation.splits import sample
+from datamodules.validation.samples import sample
 from ranking.boosters.training_rows import TrainingRows
 from ranking.features.archive import Archive, Period
 from ranking.ranker.config import RankerConfig
 from ranking.ranker.pipeline import RankingPipeline
 from ranking.ranker.queries import ENOUGH_VALIDATION_QUERIES, QuerySets
 from ranking.ranker.rare_boost import median_degrees
-from ranking.ranker.row_sampling import ALL_SOURCES, ASKED, PLANNED, RowSampler
+from ranking.ranker.row_sampling import ALL_SOURCES, ASKED, PLANNED, TARGETS, RowSampler
 from zoo.budget import Budget, Shares
 from zoo.config import ModelConfig
 from zoo.contract import Context, Model
@@ -57,7 +58,8 @@ class InnerStage:
         """From this fold's training queries, and from deeper folds while `sampling.levels` and `queries` allow."""
         sampling = self.pipeline.config.sampling
         sampler = RowSampler(self.pipeline, self.medians, context)
-        limit = sampling.queries // len(self.queries.training)
+        n_queries = math.ceil(sampling.queries / math.sqrt(self.queries.remaining.targets.sizes.mean()))
+        limit = n_queries // len(self.queries.training)
         chosen = [sample(part, limit, context.seed) for part in self.queries.training]
         parts = []
         tally = Counter[str]()
@@ -67,11 +69,11 @@ class InnerStage:
             tally.update(own_tally)
         completed = float(tally[ASKED] / tally[PLANNED]) if tally[PLANNED] else 1.0
 
-        room = sampling.queries - sum(map(len, chosen))
+        room = n_queries - sum(map(len, chosen))
         deeper_parts, share_of_folds = self._deeper_rows(room, context)
 
         names = [*self.pipeline.retrieval.proposing, ALL_SOURCES]
-        recall = {name: float(tally[name] / max(tally[ASKED], 1)) for name in names}
+        recall = {name: float(tally[name] / max(tally[TARGETS], 1)) for name in names}
         return SampledRows(parts + deeper_parts, recall, completed * share_of_folds)
 
     def _deeper_rows(self, room: int, context: Context) -> tuple[list[TrainingRows], float]:
@@ -107,7 +109,13 @@ def fit_inner_stage(config: RankerConfig, events: Events, context: Context) -> I
     """Holds out the queries that the boosters will learn from, and fits the sources on the rest."""
     n_needed = config.sampling.queries + MAX_VALIDATION_QUERIES + ENOUGH_VALIDATION_QUERIES
     fold = context.ranker_fold(events, max(n_needed, INNER_QUERIES))
-    log_has = {None: True, "content": bool(events.content), "times": events.timed}
+    log_has = {
+        None: True,
+        "content": bool(events.content),
+        "times": events.timed,
+        "repeats": context.repeats,
+        "steps": events.goal.steps,
+    }
     configs = {name: source.model for name, source in config.sources.items() if source and log_has[source.needs]}
     sources_stop_early = any(source.needs_validation for source in configs.values())
     queries = QuerySets.of(fold.held_out, config, context.seed, sources_stop_early)

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from datamodules.utils.ragged import Ragged
 from datamodules.validation.folds import HeldOut
 from datamodules.validation.metrics import Metric, ranks_of
+from datamodules.vocabulary import NO_ITEM
 from ranking.boosters.ensemble import BoosterEnsemble
 from ranking.ranker.fallback import can_learn
 from ranking.ranker.pipeline import RankingPipeline
@@ -50,7 +52,7 @@ def validation_sets(
 
 def source_scores(pipeline: RankingPipeline, sets: Sequence[HeldOut], metric: Metric) -> dict[str, float]:
     """The metric of each source that can answer alone."""
-    targets = np.concatenate([held_out.targets for held_out in sets])
+    targets = Ragged.join(held_out.targets for held_out in sets)
     scores = {}
     for name, source in pipeline.retrieval.sources.items():
         if source.reads == "history":
@@ -63,24 +65,25 @@ def rare_curve(inner: InnerStage, sets: Sequence[ValidationSet], metric: Metric)
     """The ranker's metric for each `rare_boost`, overall and where the target is rare. The first has no boost."""
     pipeline = inner.pipeline
     adjustment = pipeline.config.adjustment
-    gains: dict[float, list[np.ndarray]] = {boost: [] for boost in sorted({*BOOSTS, adjustment.rare_boost})}
+    ranks: dict[float, list[Ragged]] = {boost: [] for boost in sorted({*BOOSTS, adjustment.rare_boost})}
     rare_masks = []
     for held_out, ensemble in sets:
         queries = held_out.queries
-        target_rarity = Rarity.of(pipeline, queries, held_out.targets[:, None], inner.medians)
-        rare_masks.append(target_rarity.is_rare[:, 0])
+        targets = held_out.targets.padded(NO_ITEM)
+        rare_masks.append(Rarity.of(pipeline, queries, targets, inner.medians).is_rare[targets != NO_ITEM])
         items, scores = pipeline.rank(queries, ensemble)
         rarity = Rarity.of(pipeline, queries, items, inner.medians)
-        for boost, own_gains in gains.items():
+        for boost, own_ranks in ranks.items():
             factors = rarity.factors(adjustment.model_copy(update={"rare_boost": boost}))
             best = pipeline.catalogue.best(queries.history, items, scores * factors, metric.k)
             pipeline.catalogue.fill(queries.history, best, 0)
-            own_gains.append(metric.gains(ranks_of(best.items, held_out.targets)))
+            own_ranks.append(ranks_of(best.items, held_out.targets))
 
     is_rare = np.concatenate(rare_masks)
     curve = []
-    for boost, own_gains in gains.items():
-        joined = np.concatenate(own_gains)
-        on_rare = joined[is_rare].sum() / max(is_rare.sum(), 1)
-        curve.append({"rare_boost": boost, str(metric): float(joined.mean()), f"rare_{metric}": float(on_rare)})
+    for boost, own_ranks in ranks.items():
+        joined = Ragged.join(own_ranks)
+        overall = metric.gains(joined).mean()
+        on_rare = metric.gains(joined.where(is_rare)).mean() if is_rare.any() else 0
+        curve.append({"rare_boost": boost, str(metric): float(overall), f"rare_{metric}": float(on_rare)})
     return curve

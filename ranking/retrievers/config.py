@@ -24,7 +24,7 @@ class TransitionsConfig(ModelConfig):
     model = "ranking.retrievers.transitions:Transitions"
     kind: str = "transitions"
     window: int = Field(20, ge=1, le=1000)
-    """A pair is an event and one of so many after it."""
+    """A pair is an event and one of its own step or of so many after it."""
     gap_power: NonNegativeFloat = 0.6
     """A pair counts 1 / gap ** gap_power."""
     backward: float = Field(0.15, ge=0, le=1)
@@ -32,11 +32,23 @@ class TransitionsConfig(ModelConfig):
     source_power: float = Field(0.5, ge=0, le=1)
     """An item's counts are divided by its popularity to this power."""
     history: int = Field(20, ge=1, le=1000)
-    """The newest events of a query that count."""
+    """The newest steps of a query that count."""
     recency_power: NonNegativeFloat = 1.3
     """The n-th newest counts 1 / n ** recency_power."""
     neighbours: int = Field(500, ge=1, le=100_000)
     """Successors kept for each item."""
+
+
+class BuyAgainConfig(ModelConfig):
+    """The history's own items, by their decayed counts and their rates of being rebought."""
+
+    model = "ranking.retrievers.buy_again:BuyAgain"
+
+    kind: str = "buy_again"
+    decay: PositiveShare | None = None
+    """The factor on an event for each step since. Null: the best of a few on the training sequences' last steps."""
+    rate_power: NonNegativeFloat = 0.5
+    """A count is multiplied by the rates at which its item and its kind of event lead to a repeat, to this power."""
 
 
 class Fading(Options):
@@ -66,7 +78,7 @@ class ItemCFConfig(ModelConfig):
     neighbours: PositiveInt = 500
     """Kept for each item."""
     window: PositiveInt = 200
-    """The most positions between the two events of a pair."""
+    """The most steps between the two events of a pair."""
     pairs: Fading = Fading()
     """The weight of a pair of events in one sequence."""
     backward: Share = 0.8
@@ -80,7 +92,7 @@ class ItemCFConfig(ModelConfig):
     content: dict[str, NonNegativeInt] = Field(default_factory=dict)
     """The power of each kind of content (text, image, attributes, vectors) that counts where the log has it."""
     history: PositiveInt = 50
-    """The newest events of a query that count."""
+    """The newest steps of a query that count."""
     recency: Fading = Fading()
     """The weight of a query's event, by its distance from the last one. The time factor is squared."""
     rarity_floor: PositiveShare = 1.0

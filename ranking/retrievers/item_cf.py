@@ -8,6 +8,7 @@ from pydantic import Field
 from datamodules.errors import OutOfTime, UsageError
 from datamodules.events import Events
 from datamodules.options import TIME
+from datamodules.steps import newest_steps, step_ages
 from ranking.retrievers.config import ItemCFConfig
 from ranking.retrievers.item_cf_kernels import similar_items
 from ranking.retrievers.neighbour_model import NeighbourModel
@@ -76,12 +77,12 @@ class ItemCF(NeighbourModel[ItemCFConfig]):
         return {TIME} if weighs_time and np.isfinite(self.time_scale[0]) else set()
 
     def _weighted_history(self, history: Events) -> tuple[Events, np.ndarray]:
-        history = history.newest(self.config.history)
+        history = newest_steps(history, self.config.history)
         fading = self.config.recency
         gaps = np.repeat(history.times[history.last_rows], history.lengths) - history.times
-        by_step = np.maximum(fading.step_floor, fading.decay**history.ages)
+        by_step = np.maximum(fading.step_floor, fading.decay ** step_ages(history))
         by_time = self._closeness(history, gaps, fading.time_floor)
-        return history, by_step * by_time**2
+        return history, by_step * by_time**2 * history.weights
 
     def _adjust_scores(self, history: Events, items: np.ndarray, sums: np.ndarray) -> np.ndarray:
         """Lifts the items that are rare, or that first appeared about the time of the history's last event."""

@@ -9,11 +9,18 @@ from datamodules.events import Events
 from datamodules.utils.threads import in_threads, kernel
 from ranking.retrievers.config import ItemCFConfig
 from ranking.retrievers.neighbour_table import Neighbours, add_row, keep_strongest
-from ranking.retrievers.occurrences import Occurrences
+from ranking.retrievers.occurrences import (
+    Occurrences,
+    most_neighbours,
+    pair_weights,
+    room_for_pairs,
+    rows_around,
+    weights_by_gap,
+)
 from zoo.vectors.model import dot
 
 
-class _PairWeights(NamedTuple):
+class _Factors(NamedTuple):
     """The factors of the formula in `similar_items`, computed once."""
 
     by_step: np.ndarray
@@ -44,25 +51,20 @@ def similar_items(
     """
     index = Occurrences.of(events)
     window = min(config.window, int(events.lengths.max(initial=1)))
-    weights = _pair_weights(events, index, config, window, time_scale)
+    weights = _factors(events, index, config, window, time_scale)
     joined = _join_spaces(spaces, events.n_items)
-    # An item has no more neighbours than its events have other events within their windows.
-    reach = np.zeros(events.n_items, np.int64)
-    for piece in events.pieces():
-        np.add.at(reach, piece.items, np.repeat((piece.lengths - 1).clip(max=2 * window), piece.lengths))
-    table = Neighbours.with_room(reach.clip(max=min(config.neighbours, events.n_items)))
+    table = Neighbours.with_room(
+        most_neighbours(events, window, window).clip(max=min(config.neighbours, events.n_items))
+    )
     in_threads(lambda start, stop: _fill(index, weights, joined, start, stop, table), events.n_items, 256)
     return table
 
 
-def _pair_weights(
-    events: Events, index: Occurrences, config: ItemCFConfig, window: int, time_scale: float
-) -> _PairWeights:
+def _factors(events: Events, index: Occurrences, config: ItemCFConfig, window: int, time_scale: float) -> _Factors:
     forward = np.maximum(config.pairs.step_floor, config.pairs.decay ** np.arange(window))
-    backward = config.backward * forward[::-1]
     rarity = events.counts.clip(min=1) ** -config.popularity_power
-    return _PairWeights(
-        by_step=np.concatenate([backward, [0], forward]).astype(np.float32),
+    return _Factors(
+        by_step=weights_by_gap(forward, config.backward, events),
         time_rate=np.float32(1 / time_scale),
         time_floor=np.float32(config.pairs.time_floor),
         by_sequence=events.piecewise(lambda piece: (1 / np.log1p(piece.lengths.clip(min=1))).astype(np.float32)),
@@ -82,13 +84,14 @@ def _join_spaces(spaces: Sequence[tuple[np.ndarray, int]], n_items: int) -> _Spa
 
 
 @kernel
-def _fill(index: Occurrences, weights: _PairWeights, spaces: _Spaces, start: int, stop: int, table: Neighbours) -> None:
+def _fill(index: Occurrences, weights: _Factors, spaces: _Spaces, start: int, stop: int, table: Neighbours) -> None:
     """Computes the table's rows for the items from `start` to `stop`."""
     n_items = len(table.sizes)
     window = len(weights.by_step) // 2
     totals = np.zeros(n_items, np.float32)
     touched = np.empty(n_items + 1, np.int32)
-    pairs = np.empty(2 * window + 1, np.float32)
+    pairs = room_for_pairs(weights.by_step)
+    room = room_for_pairs(weights.by_step)
     scores = np.empty(n_items, np.float32)
     for item in range(start, stop):
         size = 0
@@ -96,11 +99,10 @@ def _fill(index: Occurrences, weights: _PairWeights, spaces: _Spaces, start: int
         for place in range(index.starts[item], index.starts[item + 1]):
             row = index.rows[place]
             owner = index.owners[place]
-            low = max(row - window, index.offsets[owner])
-            high = min(row + window + 1, index.offsets[owner + 1])
+            low, high = rows_around(index.steps, row, index.offsets[owner], index.offsets[owner + 1], window, window)
             time = index.times[row]
             times = index.times[low:high]
-            by_step = weights.by_step[low - row + window :]  # from the step that leads to `low`
+            by_step = pair_weights(index.steps, index.strengths, row, low, high, weights.by_step, room)
             for other in range(len(times)):
                 gap = np.float32(abs(times[other] - time))
                 closeness = np.reciprocal(np.float32(1) + gap * weights.time_rate)

@@ -5,8 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.events import Events
+from datamodules.kinds import marks_of, strengths
+from datamodules.options import TYPE
+from datamodules.steps import MAX_EVENTS_IN_REACH, step_sizes, step_starts
 from datamodules.utils import disk
 from datamodules.utils.arrays import offsets_of
+from datamodules.utils.search import first_at_least
 from datamodules.utils.threads import kernel
 
 
@@ -23,6 +27,10 @@ class Occurrences(NamedTuple):
     offsets: np.ndarray
     items: np.ndarray
     times: np.ndarray
+    steps: np.ndarray
+    """A number for each event that rises by one at each step. Empty if every event is a step."""
+    strengths: np.ndarray
+    """What each event counts for as another's neighbour. Empty if all count alike."""
 
     @classmethod
     def of(cls, events: Events) -> "Occurrences":
@@ -31,7 +39,9 @@ class Occurrences(NamedTuple):
         dtype = np.int32 if len(events) < 2**31 else np.int64
         rows = disk.zeros(len(events), dtype)
         owners = disk.zeros(len(events), dtype)
-        index = cls(starts, rows, owners, events.offsets, events.items, events.times)
+        index = cls(
+            starts, rows, owners, events.offsets, events.items, events.times, _step_numbers(events), _strengths(events)
+        )
         next_free = starts.copy()
         for piece in disk.whole_sequences(events.offsets):
             log_rows = np.arange(events.offsets[piece.start], events.offsets[piece.stop])
@@ -41,6 +51,71 @@ class Occurrences(NamedTuple):
     def sequence_counts(self) -> np.ndarray:
         """The number of distinct sequences that hold each item."""
         return _count_sequences(self.offsets, self.items, len(self.starts) - 1)
+
+
+def most_neighbours(events: Events, before: int, after: int) -> np.ndarray:
+    """For each item, a bound on how many events lie within so many steps of its own."""
+    if events.goal.steps:
+        before, after = max(before, MAX_EVENTS_IN_REACH), max(after, MAX_EVENTS_IN_REACH)
+    bounds = np.zeros(events.n_items, np.int64)
+    for piece in events.pieces():
+        np.add.at(bounds, piece.items, np.minimum(piece.positions, before) + np.minimum(piece.ages, after))
+    return bounds
+
+
+def weights_by_gap(forward: np.ndarray, backward: float, events: Events) -> np.ndarray:
+    """A pair's weight for each gap in steps, from -len(forward) on. Within a step it lies between both directions."""
+    within = np.sqrt(backward) * forward[0] if events.goal.steps else 0
+    return np.concatenate([backward * forward[::-1], [within], forward]).astype(np.float32)
+
+
+@kernel
+def rows_around(steps: np.ndarray, row: int, first: int, stop: int, before: int, after: int) -> tuple[int, int]:
+    """The range of rows within so many steps of `row`, whose sequence has the rows from `first` to `stop`."""
+    if not len(steps):
+        return max(row - before, first), min(row + after + 1, stop)
+    first = max(row - max(before, MAX_EVENTS_IN_REACH), first)
+    stop = min(row + max(after, MAX_EVENTS_IN_REACH) + 1, stop)
+    low = first_at_least(steps, first, row, steps[row] - before)
+    return low, first_at_least(steps, row, stop, steps[row] + after + 1)
+
+
+@kernel
+def gap_between(steps: np.ndarray, row: int, other: int) -> int:
+    """How many steps `other` comes after `row`."""
+    return steps[other] - steps[row] if len(steps) else other - row
+
+
+@kernel
+def pair_weights(
+    steps: np.ndarray, strengths: np.ndarray, row: int, low: int, high: int, by_gap: np.ndarray, room: np.ndarray
+) -> np.ndarray:
+    """The weight of the pair of `row` with each row from `low` to `high`. It may be written into `room`."""
+    middle = len(by_gap) // 2
+    if not len(strengths):
+        return by_gap[middle + low - row :]
+    for other in range(low, high):
+        room[other - low] = by_gap[middle + gap_between(steps, row, other)] * strengths[other]
+    room[row - low] = 0
+    return room
+
+
+@kernel
+def room_for_pairs(by_gap: np.ndarray) -> np.ndarray:
+    return np.empty(len(by_gap) + 2 * MAX_EVENTS_IN_REACH, np.float32)
+
+
+def _step_numbers(events: Events) -> np.ndarray:
+    return offsets_of(step_starts(events))[1:] if events.goal.steps else np.zeros(0, np.int64)
+
+
+def _strengths(events: Events) -> np.ndarray:
+    """A large step makes many pairs, so each counts less."""
+    if not (events.goal.steps or marks_of(events) - {TYPE}):
+        return np.zeros(0, np.float32)
+    return disk.piecewise(
+        lambda own, sizes: own / np.sqrt(sizes, dtype=np.float32), strengths(events), step_sizes(events)
+    )
 
 
 @kernel

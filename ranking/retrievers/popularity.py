@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from datamodules.events import Events, Queries
+from datamodules.kinds import strengths
 from datamodules.utils import disk
 from ranking.retrievers.config import PopularityConfig
 from zoo.contract import Context, Model
@@ -20,17 +21,17 @@ class Popularity(Model[PopularityConfig]):
     shares: np.ndarray
 
     def _fit(self, events: Events, context: Context) -> None:
-        totals = self._faded_counts(events) if self.config.half_life and events.timed else events.counts
-        self.shares = (totals / totals.sum()).astype(np.float32)
-
-    def _faded_counts(self, events: Events) -> np.ndarray:
-        """Each item's events, weighed by the share of the log that is newer."""
-        ordered_times = disk.ordered(events.times)
+        fades = self.config.half_life and events.timed
+        ordered_times = disk.ordered(events.times) if fades else None
+        own_strengths = strengths(events)
         totals = np.zeros(events.n_items)
-        for piece in events.pieces():
-            n_later = len(events) - disk.places_in(ordered_times, piece.times, side="right")
-            np.add.at(totals, piece.items, 0.5 ** (n_later / len(events) / self.config.half_life))
-        return totals
+        for piece in disk.pieces(len(events)):
+            weights = own_strengths[piece]
+            if ordered_times is not None:
+                n_later = len(events) - disk.places_in(ordered_times, events.times[piece], side="right")
+                weights = weights * 0.5 ** (n_later / len(events) / self.config.half_life)
+            totals += np.bincount(events.items[piece], weights, events.n_items)
+        self.shares = (totals / (totals.sum() or 1)).astype(np.float32)
 
     @cached_property
     def _order(self) -> np.ndarray:

@@ -3,11 +3,19 @@
 import numpy as np
 
 from datamodules.events import Events
+from datamodules.steps import newest_steps, step_ages
 from datamodules.utils.threads import in_threads, kernel
 from ranking.retrievers.config import TransitionsConfig
 from ranking.retrievers.neighbour_model import NeighbourModel
 from ranking.retrievers.neighbour_table import Neighbours, add_row, keep_strongest
-from ranking.retrievers.occurrences import Occurrences
+from ranking.retrievers.occurrences import (
+    Occurrences,
+    most_neighbours,
+    pair_weights,
+    room_for_pairs,
+    rows_around,
+    weights_by_gap,
+)
 from zoo.contract import Context
 
 BLOCK = 64
@@ -25,14 +33,11 @@ class Transitions(NeighbourModel[TransitionsConfig]):
         config = self.config
         counts = events.counts
         forward = np.arange(1, config.window + 1) ** -config.gap_power
-        by_gap = np.concatenate([forward[::-1] * config.backward, [0], forward]).astype(np.float32)
-        # With how many events before and after it each one is paired.
+        by_gap = weights_by_gap(forward, config.backward, events)
+        # With how many steps before and after it each one is paired.
         before = config.window if config.backward else 0
         after = config.window
-        reach = np.zeros(events.n_items, np.int64)
-        for piece in events.pieces():
-            np.add.at(reach, piece.items, np.minimum(piece.positions, before) + np.minimum(piece.ages, after))
-        table = Neighbours.with_room(reach.clip(max=config.neighbours))
+        table = Neighbours.with_room(most_neighbours(events, before, after).clip(max=config.neighbours))
         factors = (counts.clip(min=1) ** -config.source_power).astype(np.float32)
         index = Occurrences.of(events)
 
@@ -43,8 +48,8 @@ class Transitions(NeighbourModel[TransitionsConfig]):
         self._set_table(table)
 
     def _weighted_history(self, history: Events) -> tuple[Events, np.ndarray]:
-        history = history.newest(self.config.history)
-        return history, (history.ages + 1.0) ** -self.config.recency_power
+        history = newest_steps(history, self.config.history)
+        return history, (step_ages(history) + 1.0) ** -self.config.recency_power * history.weights
 
 
 @kernel
@@ -65,20 +70,20 @@ def _count(
     lows = np.empty(BLOCK, np.int64)
     highs = np.empty_like(lows)
     firsts = np.empty_like(lows)
-    middle = len(by_gap) // 2
+    room = room_for_pairs(by_gap)
     for item in range(start, stop):
         size = 0
         for block in range(index.starts[item], index.starts[item + 1], BLOCK):
             rows = index.rows[block : min(block + BLOCK, index.starts[item + 1])]
             for place, row in enumerate(rows):
                 owner = index.owners[block + place]
-                lows[place] = max(row - before, index.offsets[owner])
-                highs[place] = min(row + after + 1, index.offsets[owner + 1])
+                first, end = index.offsets[owner], index.offsets[owner + 1]
+                lows[place], highs[place] = rows_around(index.steps, row, first, end, before, after)
             for place in range(len(rows)):
                 firsts[place] = index.items[lows[place]]  # only to bring each window into the cache
             for place, row in enumerate(rows):
                 near = index.items[lows[place] : highs[place]]
-                near_weights = by_gap[middle + lows[place] - row :]  # `middle` is the gap 0
+                near_weights = pair_weights(index.steps, index.strengths, row, lows[place], highs[place], by_gap, room)
                 size = add_row(near, near_weights, factors[item], totals, touched, size)
         for place in range(size):
             neighbour = np.uint32(touched[place])

@@ -6,13 +6,13 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from pytorch_lightning import Callback, LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from datamodules.batches import Batch
 from datamodules.encoder import SEQUENCE, Shape
 from datamodules.sequences import Step
 from zoo.networks.config import NetworkConfig
-from zoo.networks.embeddings import ItemVectors, RowTable, table
+from zoo.networks.embeddings import ItemVectors, RowTable, SetVectors, table
 from zoo.networks.heads import Cells, MultiStageHead, RepeatHead, SoftmaxHead
 from zoo.networks.training.callbacks import Averaging
 from zoo.networks.training.optimiser import RowAdamW, rate_factor
@@ -37,6 +37,9 @@ class Network(LightningModule, ABC, Generic[Config]):
         self.users = table(shape.features[-1].size, width) if config.user_embedding else None
         has_repeat_head = shape.repeats and config.repeat_lags
         self.repeat_head = RepeatHead(shape, width, config.repeat_lags) if has_repeat_head else None
+        self.sets = SetVectors(shape, config.width)
+        self.for_targets = _zero_layer(width) if shape.goal.target else None
+        """Turns a session that predicts the next event into one that predicts the next target."""
         self.averaging = Averaging(config.train.averaging)
 
     @abstractmethod
@@ -44,13 +47,15 @@ class Network(LightningModule, ABC, Generic[Config]):
         """A session vector for each of `batch.slots`."""
 
     def forward(self, batch: Batch) -> Tensor:
-        sessions = self.encode(batch)
-        if not self.users:
-            return sessions
-        users = batch.features[SEQUENCE].flatten()[batch.slots]
-        vectors = self.users(users) * (users > 0)[:, None]  # an unknown user adds nothing
-        extra_width = sessions.shape[1] - vectors.shape[1]
-        return sessions + torch.nn.functional.pad(vectors, (0, extra_width))
+        with self.items.with_sets(self.sets(batch.members, self.items) if batch.members else None):
+            sessions = self.encode(batch)
+        if self.for_targets:
+            change = self.for_targets(sessions[:, : self.session_width])
+            sessions = _plus(sessions, change if batch.is_goal is None else change * batch.is_goal[:, None])
+        if self.users:
+            users = batch.features[SEQUENCE].flatten()[batch.slots]
+            sessions = _plus(sessions, self.users(users) * (users > 0)[:, None])  # an unknown user adds nothing
+        return sessions
 
     def training_step(self, step: Step) -> Tensor:
         sessions = self(step.batch)
@@ -64,8 +69,7 @@ class Network(LightningModule, ABC, Generic[Config]):
         probabilities = self.head.probabilities(sessions, table, barred)
         if not self.repeat_head:
             return probabilities
-        recent = self.repeat_head.recent(batch)
-        return self.repeat_head.mix(probabilities, sessions[:, : self.session_width], recent)
+        return self.repeat_head.mix(probabilities, sessions[:, : self.session_width], batch)
 
     def setup(self, stage: str) -> None:
         for module in self.modules():
@@ -94,3 +98,15 @@ class Network(LightningModule, ABC, Generic[Config]):
             {"params": [weight for weight in weights if weight not in by_row and weight.ndim > 1]},
             {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
         ]
+
+
+def _zero_layer(width: int) -> nn.Linear:
+    layer = nn.Linear(width, width)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def _plus(sessions: Tensor, vectors: Tensor) -> Tensor:
+    """Adds to the first columns of the sessions, which are the main head's."""
+    return sessions + nn.functional.pad(vectors, (0, sessions.shape[1] - vectors.shape[1]))

@@ -44,7 +44,7 @@ class NetworkConfig(ModelConfig, InputOptions):
     lookahead: float = Field(0.0, ge=0, lt=1)
     """The share of the loss that goes to the three targets after the next. It helps where order is loose."""
     repeat_lags: int = Field(10, ge=0, le=256)
-    """Where repeats are allowed, a further head may point back at so many of the latest items."""
+    """Where repeats are allowed, a further head may point back at the items of so many of the latest steps."""
     content_scale: float | None = Field(None, gt=0)
     """Start item vectors from their content times this. Null: add a learned projection of the content instead."""
     train: TrainingConfig = Field(default_factory=TrainingConfig)
@@ -101,7 +101,7 @@ class LagConfig(NetworkConfig):
 
     objective: Literal["causal"] = "causal"
     lags: int = Field(5, ge=1, le=256)
-    """How many of the latest events are fed in."""
+    """How many of the latest steps are fed in."""
     hidden: int = Field(256, ge=2, le=16384)
     """The size of the dense layers."""
 

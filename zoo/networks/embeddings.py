@@ -1,14 +1,20 @@
 """The tables that turn tokens and side features into vectors."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
 
+from datamodules.batches import Members
 from datamodules.encoder import InputFeature, Shape
+from datamodules.kinds import count_kinds
 
 INITIAL_DEVIATION = 0.02
+
+_set_vectors: ContextVar[Tensor | None] = ContextVar("the vectors of a batch's sets", default=None)
 
 
 def table(rows: int, width: int) -> nn.Embedding:
@@ -54,11 +60,47 @@ class ItemVectors(nn.Module):
             has_content = content.any(dim=1)
             self.rows.weight[has_content, : content.shape[1]] = content[has_content] * self.content_scale
 
+    @contextmanager
+    def with_sets(self, vectors: Tensor | None) -> Iterator[None]:
+        """Inside the block, and on this thread alone, the tokens that follow the blank have these vectors."""
+        token = _set_vectors.set(vectors)
+        try:
+            yield
+        finally:
+            _set_vectors.reset(token)
+
     def forward(self, tokens: Tensor | slice) -> Tensor:
+        sets = _set_vectors.get()
+        if sets is None or isinstance(tokens, slice):
+            return self._of_items(tokens)
+        n_plain = self.rows.num_embeddings
+        of_sets = nn.functional.embedding((tokens - n_plain).clamp(min=0), sets)
+        return torch.where((tokens >= n_plain)[..., None], of_sets, self._of_items(tokens.clamp(max=n_plain - 1)))
+
+    def _of_items(self, tokens: Tensor | slice) -> Tensor:
         rows = self.rows.weight[tokens] if isinstance(tokens, slice) else self.rows(tokens)
         if not self.projection:
             return rows
         return rows + self.projection(self.content[tokens])
+
+
+class SetVectors(nn.Module):
+    """Pools the events of each slot. The sum has no order, and is scaled to be as long as one item's vector."""
+
+    def __init__(self, shape: Shape, width: int) -> None:
+        super().__init__()
+        # A factor, and not only a shift, so that the sum still tells which item had which kind.
+        self.by_kind = nn.Parameter(torch.zeros(count_kinds(shape.types), 2 * width)) if shape.marks else None
+
+    def forward(self, members: Members, items: ItemVectors) -> Tensor:
+        vectors = items(members.tokens)
+        if self.by_kind is not None:
+            factors, shifts = nn.functional.embedding(members.kinds, self.by_kind).chunk(2, dim=1)
+            vectors = vectors * (1 + factors) + shifts
+        n_slots = len(members.bounds) - 1
+        lengths = members.shares.new_zeros(n_slots).index_add_(0, members.slots, members.shares**2).sqrt()
+        weighted = vectors * (members.shares / lengths[members.slots])[:, None]
+        return weighted.new_zeros(n_slots, weighted.shape[1]).index_add(0, members.slots, weighted)
 
 
 class FeatureVectors(nn.Module):

@@ -28,12 +28,12 @@ class SoftmaxHead(nn.Module):
         self.biases = RowTable(shape, 1, deviation=0) if bias else None
 
     def loss(self, sessions: Tensor, step: Step, observe: Observer | None = None) -> tuple[Tensor, Tensor]:
-        """The summed loss and each target's probability."""
+        """The summed loss, and the probability of each of `step.targets`."""
         targets, shares = self._targets_ahead(step)
         logits = (sessions[:, None] * self.vectors(targets)).sum(dim=2)
         if self.biases:
             logits = logits + self.biases(targets)[..., 0]
-        # All of a row's targets share the next target's column, so a sampled softmax holds them, drawn or not.
+        # All of a row's targets share the first one's column, so a sampled softmax holds them, drawn or not.
         is_duplicate = (targets[:, :, None] == targets[:, None, :]).tril(-1).any(dim=2)
         joint = logits.masked_fill(is_duplicate, LEFT_OUT).logsumexp(dim=1)
         tokens = self.tokens(step)
@@ -42,28 +42,30 @@ class SoftmaxHead(nn.Module):
         if not self.shape.repeats:
             barred = torch.cat([barred, self._seen(step, columns)], dim=1)
         joint_loss, joint_probabilities = softmax_loss(
-            sessions, self.vectors(tokens), self._biases(step), joint, columns, barred, observe
+            sessions, self.vectors(tokens), self._biases(step), joint, columns, barred, step.importances, observe
         )
         # The shared column is then split among the targets in it.
-        loss = joint_loss + (joint - logits @ shares).sum()
-        next_target_share = (logits[:, 0] - joint).detach().exp()
-        return loss, joint_probabilities * next_target_share
+        loss = joint_loss + _total(joint - (logits * shares).sum(dim=1), step)
+        own_logits = logits[:, : step.targets.shape[1]]
+        return loss, joint_probabilities[:, None] * (own_logits - joint[:, None]).detach().exp()
 
     def _targets_ahead(self, step: Step) -> tuple[Tensor, Tensor]:
-        """Each target with those after it in its window, and each column's share of the loss.
+        """Each row's targets, then one of each of the rows after it in its window; and their shares of its loss.
 
-        A row with too few later targets is padded with its own.
+        A row with too few after it is padded with its own.
         """
-        gaps = torch.arange(LOOKAHEAD + 1 if self.lookahead else 1, device=step.targets.device)
+        if not self.lookahead:
+            return step.targets, step.shares
+        gaps = torch.arange(1, LOOKAHEAD + 1, device=step.targets.device)
         slots = step.batch.slots
         window_starts = slots - step.batch.positions.flatten()[slots]
         rows = torch.arange(len(slots), device=slots.device)[:, None]
         later = (rows + gaps).clamp(max=len(slots) - 1)
         in_window = (later == rows + gaps) & (window_starts[later] == window_starts[rows])
         later = torch.where(in_window, later, rows)
-        later_shares = self.lookahead / gaps[1:] / (1 / gaps[1:]).sum()
-        shares = nn.functional.pad(later_shares, (1, 0), value=1 - self.lookahead)
-        return step.targets[later], shares
+        later_shares = (self.lookahead / gaps / (1 / gaps).sum()).expand(len(slots), -1)
+        targets = torch.cat([step.targets, step.targets[later, 0]], dim=1)
+        return targets, torch.cat([(1 - self.lookahead) * step.shares, later_shares], dim=1)
 
     def _biases(self, step: Step) -> Tensor | None:
         """The bias of each column of a step's softmax."""
@@ -85,7 +87,7 @@ class SoftmaxHead(nn.Module):
         """Where these tokens stand in a step's softmax."""
         if not self.shape.sampled:
             return tokens
-        found = torch.searchsorted(step.negatives, tokens)
+        found = torch.searchsorted(step.negatives, tokens.contiguous())
         was_drawn = self.tokens(step)[found] == tokens  # type: ignore[index]
         spare_column = len(step.negatives)
         return torch.where(was_drawn, found, spare_column)
@@ -95,10 +97,9 @@ class SoftmaxHead(nn.Module):
 
         Those items will never be recommended, so they are left out of the softmax.
         """
-        tokens = step.batch.tokens.flatten()
-        lags, exists = step.batch.lags(step.batch.tokens.shape[1])
-        exists &= (tokens < self.shape.n_trained)[lags]
-        return torch.where(exists, self.columns(step, tokens)[lags], target_columns[:, None])
+        tokens, _, shares = step.batch.earlier(step.batch.tokens.shape[1])
+        exists = (shares > 0) & (tokens < self.shape.n_trained)
+        return torch.where(exists, self.columns(step, tokens), target_columns[:, None])
 
     def table(self) -> Tensor:
         """The vectors of all items that can be recommended."""
@@ -130,7 +131,11 @@ class MultiStageHead(nn.Module):
         self.mix = nn.Parameter(torch.zeros(2))
 
     def loss(self, sessions: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        """The summed loss of the three heads and of their mix, and each target's probability under the mix."""
+        """The summed loss of the three heads and of their mix, and each row's first target's probability under the mix.
+
+        Of a set it learns one target an epoch, as the others would be shown to the shortlist.
+        """
+        step = step._replace(targets=step.targets[:, :1], shares=torch.ones_like(step.shares[:, :1]))
         first_input, further = self._split(sessions)
         tokens = self.first.tokens(step)
         columns = self.first.columns(step, step.targets)
@@ -143,14 +148,14 @@ class MultiStageHead(nn.Module):
 
         first_loss, first = self.first.loss(first_input, step, keep_shortlist)
         chosen = torch.cat(shortlists)
-        is_target = chosen == columns[:, None]
+        is_target = chosen == columns
         if not isinstance(tokens, slice):  # from the sampled softmax's columns to tokens
-            chosen = torch.where(is_target, step.targets[:, None], tokens[chosen])
+            chosen = torch.where(is_target, step.targets, tokens[chosen])
         second = (self._rerank(further, chosen) * is_target[:, None]).sum(dim=2) + self.OUTSIDE
-        by_head = torch.cat([first[:, None], second], dim=1).detach()  # the mix trains only its own weights
+        by_head = torch.cat([first, second], dim=1).detach()  # the mix trains only its own weights
         mixed = by_head.mul(self.weights()).sum(dim=1)
-        loss = first_loss - second.log().sum() - mixed.log().sum()
-        return loss, mixed.detach()
+        loss = first_loss - _total(second.log().sum(dim=1) + mixed.log(), step)
+        return loss, mixed.detach()[:, None]
 
     def weights(self) -> Tensor:
         """The three heads' weights in the mix, which add up to 1."""
@@ -184,7 +189,7 @@ class MultiStageHead(nn.Module):
 
 
 class RepeatHead(nn.Module):
-    """Moves a learned share of the probability to each of the latest items, by how recent it is.
+    """Moves a learned share of the probability to each of the latest steps, by how recent it is.
 
     An item table alone learns repeats slowly, item by item. The main head's probabilities are taken as given.
     """
@@ -197,25 +202,30 @@ class RepeatHead(nn.Module):
         nn.init.zeros_(self.gate.weight)
         nn.init.constant_(self.gate.bias, -3)
 
-    def recent(self, batch: Batch) -> Tensor:
-        """The tokens of the latest items before each prediction, newest first, padded with the blank."""
-        slots, exists = batch.lags(self.lags)
-        return batch.tokens.flatten()[slots].masked_fill(~exists, self.shape.blank)
-
     def loss(self, sessions: Tensor, step: Step, target_probabilities: Tensor) -> Tensor:
-        recent = self.recent(step.batch)
-        # The target's probability under the main head, then under each pointer to a recent item.
-        by_component = torch.cat([target_probabilities[:, None], recent == step.targets[:, None]], dim=1)
-        mixed = (self._shares(sessions, recent) * by_component).sum(dim=1)
-        return -mixed.clamp_min(1e-12).log().sum()
+        """`target_probabilities` are the main head's, for as many of each row's targets as it learned from."""
+        n_targets = target_probabilities.shape[1]
+        main_share, tokens, pointed = self._shares(sessions, step.batch)
+        is_pointed_at = tokens[:, None] == step.targets[:, :n_targets, None]
+        mixed = main_share * target_probabilities + (pointed[:, None] * is_pointed_at).sum(dim=2)
+        shares = step.shares if n_targets > 1 else 1
+        return -_total((mixed.clamp_min(1e-12).log() * shares).sum(dim=1), step)
 
-    def mix(self, probabilities: Tensor, sessions: Tensor, recent: Tensor) -> Tensor:
+    def mix(self, probabilities: Tensor, sessions: Tensor, batch: Batch) -> Tensor:
         """Scales the main head's probabilities in place, and adds the recent items' shares."""
-        shares = self._shares(sessions, recent)
-        columns = recent.clamp(max=self.shape.n_classes - 1).long()
-        return probabilities.mul_(shares[:, :1]).scatter_add_(1, columns, shares[:, 1:])
+        main_share, tokens, pointed = self._shares(sessions, batch)
+        columns = tokens.clamp(max=self.shape.n_classes - 1).long()
+        return probabilities.mul_(main_share).scatter_add_(1, columns, pointed)
 
-    def _shares(self, sessions: Tensor, recent: Tensor) -> Tensor:
-        """Each session's split of the probability: the main head's share, then each recent item's."""
-        logits = self.gate(sessions).float().masked_fill(recent >= self.shape.n_classes, LEFT_OUT)
-        return nn.functional.pad(logits, (1, 0)).softmax(dim=1)
+    def _shares(self, sessions: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Each session's split of the probability: the main head's share, the recent events' tokens, and theirs."""
+        tokens, lags, within_step = batch.earlier(self.lags)
+        logits = self.gate(sessions).float().gather(1, lags) + within_step.log()
+        logits = logits.masked_fill((within_step == 0) | (tokens >= self.shape.n_classes), LEFT_OUT)
+        shares = nn.functional.pad(logits, (1, 0)).softmax(dim=1)
+        return shares[:, :1], tokens, shares[:, 1:]
+
+
+def _total(losses: Tensor, step: Step) -> Tensor:
+    """The sum of the rows' losses, each by its importance."""
+    return (losses if step.importances is None else losses * step.importances).sum()

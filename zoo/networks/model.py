@@ -17,14 +17,18 @@ from datamodules.sequences import SequenceDataModule
 from datamodules.utils.arrays import save_arrays
 from datamodules.utils.threads import thread_limit
 from datamodules.validation.folds import HeldOut
-from datamodules.validation.metrics import MAX_VALIDATION_QUERIES, ranks_of
-from datamodules.validation.splits import sample
+from datamodules.validation.metrics import MAX_VALIDATION_QUERIES, Metric, ranks_of
+from datamodules.validation.samples import sample
 from zoo.contract import Context, Model, State, class_at
 from zoo.networks.base import Network
 from zoo.networks.config import NetworkConfig
 from zoo.networks.scoring import Scorer
-from zoo.networks.training.callbacks import LOW_NOISE_METRIC, EarlyStopping
+from zoo.networks.training.callbacks import EarlyStopping
 from zoo.topk import Catalogue, Ranking
+
+LOW_NOISE_METRIC = Metric("ndcg", 50)
+MIN_QUERIES_FOR_METRIC = 5000
+"""With fewer validation queries, early stopping follows LOW_NOISE_METRIC instead of the run's metric."""
 
 
 def build_network(config: NetworkConfig, shape: Shape) -> Network:
@@ -96,10 +100,11 @@ class NetworkModel(Model[NetworkConfig]):
         if context.validation is None:
             return None
         held_out = sample(context.validation, MAX_VALIDATION_QUERIES, context.seed)
-        depth = max(context.metric.k, LOW_NOISE_METRIC.k)
-        ranks = partial(self._ranks, held_out, depth)
+        # On few queries a short list's hits are mostly noise, whose peak would stop training far too soon.
+        decisive = context.metric if len(held_out) >= MIN_QUERIES_FOR_METRIC else LOW_NOISE_METRIC
+        measure = partial(self._measure, held_out, [context.metric, decisive])
         patience = None if self.config.train.epochs else self.config.train.patience
-        return EarlyStopping(ranks, context.metric, self.network.averaging, patience)
+        return EarlyStopping(measure, self.network.averaging, patience)
 
     def refit_config(self) -> NetworkConfig:
         return self.config.with_epochs(self.state.epochs)
@@ -109,7 +114,7 @@ class NetworkModel(Model[NetworkConfig]):
 
     def prefers(self) -> set[str]:
         used = {feature.name for feature in self.encoder.shape.features}
-        return {field for name, field in OPTIONAL.items() if name in used}
+        return {field for name, field in OPTIONAL.items() if name in used} | set(self.encoder.shape.marks)
 
     @cached_property
     def item_vectors(self) -> np.ndarray:  # type: ignore[override]
@@ -144,16 +149,14 @@ class NetworkModel(Model[NetworkConfig]):
         """The fitted network's scorer or, while it still trains, a new one with its current item vectors."""
         return self._fitted_scorer or Scorer(self.network, self.encoder)
 
-    def _ranks(self, held_out: HeldOut, depth: int, trainer: Trainer) -> np.ndarray:
-        """The targets' ranks, sorted. Each device ranks its own queries, without padding, and counts are summed."""
+    def _measure(self, held_out: HeldOut, metrics: list[Metric], trainer: Trainer) -> list[float]:
+        """The metrics' values. Each device ranks its own queries, without padding, and the gains are summed."""
         shard = held_out.take(slice(trainer.global_rank, None, trainer.world_size))
         self.network.eval()
-        ranks = ranks_of(self.top_k(shard.queries, depth).items, shard.targets)
+        ranks = ranks_of(self.top_k(shard.queries, max(metric.k for metric in metrics)).items, shard.targets)
         self.network.train()
-        capped = np.minimum(ranks, depth + 1).astype(int)  # every miss gets the rank depth + 1
-        counts = np.bincount(capped - 1, minlength=depth + 1)
-        total = trainer.strategy.reduce(torch.from_numpy(counts).to(self.network.device), reduce_op="sum")
-        return np.repeat(np.arange(1.0, depth + 2), total.cpu().numpy())
+        sums = torch.tensor([metric.gains(ranks).sum() for metric in metrics], device=self.network.device)
+        return (trainer.strategy.reduce(sums, reduce_op="sum") / len(held_out)).tolist()
 
     def _prepare_to_score(self) -> None:
         self.network.eval().to("cuda" if torch.cuda.is_available() else "cpu")

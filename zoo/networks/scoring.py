@@ -19,7 +19,7 @@ from zoo.networks.heads import Cells
 from zoo.topk import Catalogue, Ranking
 
 SLOTS = {"cpu": 2**12, "cuda": 2**16}
-"""The most events that are encoded at once."""
+"""The most slots that are encoded at once."""
 CELLS = {"cpu": 2**21, "cuda": 2**28}
 """The most probabilities that are held at once."""
 MIN_ROWS = 64

@@ -9,7 +9,8 @@ sources:
   transitions: {model: {extends: transitions}, candidates: 80}
   item_cf: {model: {extends: item_cf, window: 20, neighbours: 200}, candidates: 60}
   content: {model: {kind: content}, candidates: 40, needs: content}
-  trending: {model: {extends: popularity, half_life: 0.02}, candidates: 20}
+  trending: {model: {extends: trending}, candidates: 20}
+  buy_again: {model: {extends: buy_again}, candidates: 100, needs: repeats}
 candidates: 200
 features:
   sources: true
@@ -23,6 +24,12 @@ features:
   timing: true
   taste: true
   repeats: true
+  habit: true
+  rhythm: true
+  season: true
+  baskets: true
+  event_types: true
+  weights: true
   side_columns: true
 sampling: {negatives: 40, queries: 60000, keep_rows: false}
 boosters:

@@ -8,6 +8,7 @@ import numpy as np
 
 from datamodules.events import Events, Queries
 from datamodules.items.vectors import unit_rows
+from datamodules.steps import newest_steps, step_ages
 from datamodules.utils.threads import in_threads, kernel
 from zoo.contract import Model
 from zoo.topk import Catalogue, Ranking
@@ -60,8 +61,8 @@ class VectorModel(Model[Config]):
 
     def _profiles(self, history: Events) -> np.ndarray:
         """A unit vector for each history: the sum of its newest items' vectors, weighted by recency."""
-        history = history.newest(self.config.history)
-        weights = (self.config.decay**history.ages).astype(np.float32)
+        history = newest_steps(history, self.config.history)
+        weights = (self.config.decay ** step_ages(history) * history.weights).astype(np.float32)
         sums = np.add.reduceat(weights[:, None] * self.item_vectors[history.items], history.first_rows)
         return unit_rows(sums)
 

@@ -20,6 +20,7 @@ TRIP_LENGTH = "trip_length"
 """A trip's full number of stops, hidden ones included."""
 TRIP_DAYS = "trip_days"
 FLAGS = {"sequence": "utrip_id", "item": "city_id", "time": "checkin", "user": "user_id"}
+RULES = {"predict": "event"}
 COLUMNS = {
     TIME: Column(kind="time", known=True),
     "checkout": Column(kind="time", known=True),
@@ -41,11 +42,11 @@ def booking_files(folder: Path) -> list[Path]:
 
 
 def agrees(options: DataOptions) -> bool:
-    """Whether the flags give every role to the column that has it in the contest, or say nothing of it."""
+    """Whether the flags give every role to the column that has it in the contest and keep its goal, or are silent."""
     flags = options.model_dump()
-    return not options.session_gap and all(
-        normalised(flags[flag] or name) == normalised(name) for flag, name in FLAGS.items()
-    )
+    if options.session_gap or options.target:
+        return False
+    return all(normalised(flags[flag] or name) == normalised(name) for flag, name in (FLAGS | RULES).items())
 
 
 def is_booking(table: Table) -> bool:

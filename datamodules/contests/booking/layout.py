@@ -91,7 +91,9 @@ class BookingLayout(Layout):
         if not is_contest:
             return finish(log_from_table(table, request, files.NO_CITY))
         own_columns = {name: column for name, column in request.columns.items() if name not in DERIVED}
-        request = replace(request, options=options.model_copy(update=FLAGS), columns=own_columns | files.COLUMNS)
+        request = replace(
+            request, options=options.model_copy(update=FLAGS | files.RULES), columns=own_columns | files.COLUMNS
+        )
         log = log_from_table(table, request, files.NO_CITY)
         events = files.with_trip_columns(log.events)
         events = replace(events, schema=events.schema.model_copy(update={"layout": self.name}))

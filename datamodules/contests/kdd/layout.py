@@ -18,6 +18,7 @@ from datamodules.logs.request import LogRequest
 from datamodules.options import Column, DataOptions, SplitName
 from datamodules.tables.column_roles import find, flagged, listed
 from datamodules.tables.values import whole_numbers
+from datamodules.utils.ragged import Ragged
 from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import Metric
 from datamodules.validation.splits import Splitter
@@ -32,7 +33,7 @@ class ClickSplitter(Splitter):
     def default(self) -> SplitName:
         return "last"
 
-    def allows_repeats(self, name: SplitName) -> bool:
+    def allows_repeats(self, name: SplitName, cut: int | None = None) -> bool:
         return False  # the contest's targets are never items that the user has clicked
 
     def _last_fold(self) -> Fold:
@@ -63,7 +64,8 @@ class KddLayout(Layout):
     def read(self, request: LogRequest) -> Log:
         assert request.folder is not None
         options = request.given_options()
-        if flagged(options) or options.session_gap or options.where:
+        has_own_goal = options.target or options.predict not in (None, "event")
+        if flagged(options) or options.session_gap or options.where or has_own_goal:
             raise UsageError(
                 f"{request.folder} is in the KDD Cup layout, which takes no column flags. Drop them, or name one file."
             )
@@ -71,7 +73,7 @@ class KddLayout(Layout):
         missing = [name for name in request.columns if name not in log.events.schema.columns]
         if missing:
             raise UsageError(f"The model uses {listed(missing)}, which the KDD Cup layout does not have.")
-        return replace(log, options=DataOptions(text_model=options.text_model), form="KDD Cup layout")
+        return replace(log, options=DataOptions(predict="event", text_model=options.text_model), form="KDD Cup layout")
 
     def files_in(self, folder: Path) -> list[Path]:
         return kdd_files(folder)
@@ -97,7 +99,7 @@ class KddLayout(Layout):
             return {}
         return {"phase": whole_numbers(table[phase], 0), "degree": whole_numbers(table[degree], 0)}
 
-    def score_answers(self, items: np.ndarray, targets: np.ndarray, answers: pd.DataFrame) -> dict[str, float]:
-        if "phase" not in answers:
+    def score_answers(self, items: np.ndarray, targets: Ragged, answers: pd.DataFrame) -> dict[str, float]:
+        if "phase" not in answers or len(targets) < len(answers):  # the contest has one answer a query
             return {}
         return official_scores(items, targets, answers["phase"].to_numpy(), answers["degree"].to_numpy())

@@ -3,6 +3,7 @@
 import numpy as np
 
 from datamodules.contests.kdd.phases import PHASE, phase_copies, phase_counts
+from datamodules.utils.ragged import Ragged
 from datamodules.validation.folds import Fold
 from datamodules.validation.metrics import Metric, ranks_of, rare_half
 
@@ -10,9 +11,7 @@ METRICS = (Metric("ndcg", 50), Metric("hr", 50))
 FINAL_PHASES = (7, 8, 9)
 
 
-def official_scores(
-    items: np.ndarray, targets: np.ndarray, phases: np.ndarray, degrees: np.ndarray
-) -> dict[str, float]:
+def official_scores(items: np.ndarray, targets: Ragged, phases: np.ndarray, degrees: np.ndarray) -> dict[str, float]:
     """NDCG@50 and hit rate on every query (`full`) and on each phase's rarer targets (`half`).
 
     `kdd_ndcg@50_full` is the sum over phases 7 to 9, which decided the contest. `kdd_all_...` sums every phase,
@@ -22,7 +21,7 @@ def official_scores(
     by_phase: dict[int, dict[str, float]] = {}
     for phase in np.unique(phases).tolist():
         own = phases == phase
-        subsets = {"full": ranks[own], "half": ranks[own][rare_half(degrees[own])]}
+        subsets = {"full": ranks.take(own), "half": ranks.take(own).take(rare_half(degrees[own]))}
         by_phase[phase] = {
             f"{metric}_{name}": float(metric.gains(subset).mean())
             for metric in METRICS
@@ -46,5 +45,5 @@ def fold_scores(items: np.ndarray, fold: Fold) -> dict[str, float]:
         return {}
     # A degree counts an item's lines in the files up to the query's phase, copies included.
     degrees = phase_counts(fold.visible, phase_copies(fold.visible)).cumsum(axis=1)
-    target_degrees = np.where(targets >= 0, degrees[targets, phases], 0)
+    target_degrees = np.where(targets.values >= 0, degrees[targets.values, phases], 0)
     return official_scores(items, targets, phases, target_degrees)

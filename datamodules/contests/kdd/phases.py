@@ -7,6 +7,7 @@ import numpy as np
 from datamodules.events import Events, Queries
 from datamodules.options import TIME
 from datamodules.utils.arrays import offsets_of
+from datamodules.utils.ragged import Ragged
 from datamodules.validation.folds import Fold, HeldOut
 
 PHASES = "phases"
@@ -49,7 +50,7 @@ def split_clicks(events: Events) -> Fold:
     query_times[users] = events.times[target_rows]
     visible = events.where(~asked[owners] | (events.items != targets[owners]))
     visible = replace(visible, traits={**events.traits, QUERY_TIME: query_times})
-    return Fold.of(visible, HeldOut(queries_of(visible, users), targets[users]))
+    return Fold.of(visible, HeldOut(queries_of(visible, users), Ragged.singles(targets[users])))
 
 
 def phase_copies(events: Events) -> list[np.ndarray]:

@@ -4,7 +4,7 @@ import pytest
 from datamodules.contests.kdd.clicks import read_kdd
 from datamodules.contests.kdd.metric import fold_scores, official_scores
 from datamodules.contests.kdd.phases import split_clicks
-from datamodules.validation.splits import split_by_time
+from datamodules.validation.time_split import split_by_time
 from tests.generated import write_kdd_folder
 
 

@@ -9,7 +9,7 @@ from datamodules.errors import UsageError
 from datamodules.layout import splitter_of
 from datamodules.options import Column, DataOptions
 from datamodules.reading import read_log
-from datamodules.validation.splits import split_by_time
+from datamodules.validation.time_split import split_by_time
 from tests.support import clicks
 
 FRAME = clicks()

@@ -6,7 +6,8 @@ import pytest
 from datamodules.events import Events
 from datamodules.layout import splitter_of
 from datamodules.reading import read_log
-from datamodules.validation.splits import Splitter, sample
+from datamodules.validation.samples import sample
+from datamodules.validation.splits import Splitter
 from tests.support import clicks
 
 

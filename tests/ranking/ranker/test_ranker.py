@@ -11,7 +11,8 @@ from datamodules.contests.kdd.phases import split_clicks
 from datamodules.errors import UsageError
 from datamodules.events import Events, Queries
 from datamodules.validation.metrics import Metric
-from datamodules.validation.splits import split_by_time, split_last
+from datamodules.validation.splits import split_last
+from datamodules.validation.time_split import split_by_time
 from nextstop.specs import load_spec, with_overrides
 from ranking.blends.models import mean_of
 from ranking.blends.weights import calibrated

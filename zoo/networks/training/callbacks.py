@@ -4,16 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from datamodules.validation.metrics import Metric
-
-LOW_NOISE_METRIC = Metric("ndcg", 50)
-MIN_QUERIES_FOR_METRIC = 5000
-"""With fewer validation queries, early stopping follows LOW_NOISE_METRIC instead of the run's metric."""
 UPDATES_PER_SHARD = 32
 """Of the running mean. An epoch of all but a large log is one shard."""
 SMALLEST_GAIN = 0.004
@@ -84,12 +78,9 @@ class Averaging(Callback):
 class EarlyStopping(Callback):
     """Scores held-out queries after each epoch. With a patience, it stops training and remembers the best epoch."""
 
-    def __init__(
-        self, ranks: Callable[[Trainer], np.ndarray], metric: Metric, averaging: Averaging, patience: int | None
-    ) -> None:
-        """`ranks` gives the rank of every query's target, to the depth of both `metric` and LOW_NOISE_METRIC."""
-        self.ranks = ranks
-        self.metric = metric
+    def __init__(self, measure: Callable[[Trainer], list[float]], averaging: Averaging, patience: int | None) -> None:
+        """`measure` gives the score to report, and the one to stop by."""
+        self.measure = measure
         self.averaging = averaging
         self.patience = patience
         self.scores: list[float] = []
@@ -109,13 +100,11 @@ class EarlyStopping(Callback):
             for name, buffer in module.named_buffers():
                 if "running_" in name:  # each device has its own, and the first's are the ones saved
                     buffer.copy_(trainer.strategy.broadcast(buffer.cpu()))
-            ranks = self.ranks(trainer)
-            # On few queries a short list's hits are mostly noise, whose peak would stop training far too soon.
-            stopping_metric = self.metric if len(ranks) >= MIN_QUERIES_FOR_METRIC else LOW_NOISE_METRIC
-            self.scores.append(float(stopping_metric.gains(ranks).mean()))
+            reported, decisive = self.measure(trainer)
+            self.scores.append(decisive)
             if self.patience and self.best_epoch == len(self.scores):
                 self.best = _copy_of_state(module)
-        module.log("score", self.metric.gains(ranks).mean(), rank_zero_only=True)
+        module.log("score", reported, rank_zero_only=True)
         trainer.should_stop |= self._is_out_of_patience(trainer)
 
     def restore_best(self, module: LightningModule) -> None:

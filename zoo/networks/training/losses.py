@@ -24,14 +24,15 @@ def softmax_loss(
     target_logits: Tensor,
     columns: Tensor,
     barred: Tensor,
+    importances: Tensor | None = None,
     observe: Observer | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The summed loss, and each target's probability (detached).
+    """The sum of the rows' losses, each times its entry of `importances`, and each target's probability (detached).
 
     The logits are `sessions @ vectors.T + biases`, with `target_logits` written into each row at `columns`.
     Each row's other columns in `barred` are left out of its softmax. `observe` is shown each chunk of probabilities.
     """
-    return _SoftmaxLoss.apply(sessions, vectors, biases, target_logits, columns, barred, observe)
+    return _SoftmaxLoss.apply(sessions, vectors, biases, target_logits, columns, barred, importances, observe)
 
 
 class _SoftmaxLoss(torch.autograd.Function):
@@ -46,6 +47,7 @@ class _SoftmaxLoss(torch.autograd.Function):
         target_logits: Tensor,
         columns: Tensor,
         barred: Tensor,
+        importances: Tensor | None,
         observe: Observer | None,
     ) -> tuple[Tensor, Tensor]:
         device = sessions.device.type
@@ -74,19 +76,22 @@ class _SoftmaxLoss(torch.autograd.Function):
                 if observe:
                     observe(probabilities)
                 probabilities[target_cells] = 0
+                if importances is not None:
+                    probabilities *= importances[rows, None]
                 session_grads[rows] = linear(probabilities, vectors.T)
                 vector_grads += _vector_gradients(probabilities, sessions[rows])
                 if bias_grads is not None:
                     bias_grads += probabilities.sum(dim=0)
-        ctx.save_for_backward(session_grads, vector_grads, bias_grads, target_probabilities - 1)
+        factors = 1 if importances is None else importances
+        ctx.save_for_backward(session_grads, vector_grads, bias_grads, (target_probabilities - 1) * factors)
         ctx.mark_non_differentiable(target_probabilities)
-        loss = -target_probabilities.clamp_min(1e-37).log().sum()
+        loss = -(target_probabilities.clamp_min(1e-37).log() * factors).sum()
         return loss, target_probabilities
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grads = [None if grad is None else grad * scale for grad in ctx.saved_tensors]
-        return *grads, None, None, None  # `columns`, `barred` and `observe` have none
+        return *grads, None, None, None, None  # the other arguments have none
 
 
 def _vector_gradients(probabilities: Tensor, sessions: Tensor) -> Tensor:

@@ -1,0 +1,160 @@
+"""Baskets, windows and purchases against the rules that a shop would write, scored from outside.
+
+It calls the command line, and makes its splits and scores with pandas alone, so it shares no code with what it judges.
+
+    python -m benchmarks.baskets retail online_retail.csv.gz --out DIR [--days 30]
+    python -m benchmarks.baskets tafeng tafeng.parquet --test-users tafeng_test_users.csv --out DIR
+    python -m benchmarks.baskets deskdrop deskdrop.csv.gz --out DIR [--last]
+
+Other arguments, such as `--model buy_again`, go to `fit`.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+CLI = [sys.executable, str(Path(__file__).parent.parent / "cli.py")]
+K = 10
+RETAIL_CUT = pd.Timestamp("2011-10-01")
+DESKDROP_SHARE = 0.8
+"""Of Deskdrop's events, the oldest so many are fitted on."""
+
+
+def recommendations(train: pd.DataFrame, histories: pd.DataFrame, folder: Path, flags: Sequence[str]) -> pd.DataFrame:
+    """Fits on one log, and gives the top K after each history of the other, as `user, item`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    train.to_parquet(folder / "train.parquet", index=False)
+    histories.to_parquet(folder / "histories.parquet", index=False)
+    started = time.time()
+    fit = ["fit", "--model", "auto", "--split", "none", "--data", folder / "train.parquet", "--overwrite", *flags]
+    subprocess.run([*CLI, *fit, "--out", folder / "run"], check=True)
+    print(f"{folder.name}: fitted in {time.time() - started:.0f} s")
+    recommend = ["recommend", "--run", folder / "run", "--data", folder / "histories.parquet", "--k", str(K)]
+    subprocess.run([*CLI, *recommend, "--out", folder / "lists.parquet"], check=True)
+    return pd.read_parquet(folder / "lists.parquet").rename(columns={"sequence_id": "user", "item_id": "item"})
+
+
+def own_items(histories: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
+    """The rule: each user's top K by `count` or `latest`, completed with the commonest items."""
+    own = histories.groupby(["user", "item"])["time"].agg(count="size", latest="max").reset_index()
+    own = own.sort_values(list(by), ascending=False, kind="stable")
+    commonest = pd.DataFrame({"item": histories["item"].value_counts().index[: 2 * K]})
+    filling = histories[["user"]].drop_duplicates().merge(commonest, how="cross")
+    return pd.concat([own, filling]).drop_duplicates(["user", "item"]).groupby("user").head(K)
+
+
+def scores(lists: pd.DataFrame, truth: pd.DataFrame) -> pd.DataFrame:
+    """A row a user of `truth`. `lists` has each user's items in order."""
+    truth = truth[["user", "item"]].drop_duplicates()
+    sizes = truth.groupby("user").size()
+    hits = lists[["user", "item"]].assign(rank=lists.groupby("user").cumcount().to_numpy() + 1).merge(truth)
+    n_hits = hits.groupby("user").size().reindex(sizes.index, fill_value=0)
+    gains = (1 / np.log2(hits["rank"] + 1)).groupby(hits["user"]).sum().reindex(sizes.index, fill_value=0)
+    ideals = np.cumsum(1 / np.log2(np.arange(2, K + 2)))[sizes.clip(upper=K) - 1]
+    return pd.DataFrame({"precision": n_hits / K, "recall": n_hits / sizes, "ndcg": gains / ideals})
+
+
+def compare(lists: Mapping[str, pd.DataFrame], truth: pd.DataFrame, metric: str) -> pd.Series:
+    """Prints every score, and the first entry's lead in `metric` with a paired bootstrap interval. Returns its own."""
+    by_name = {name: scores(own, truth) for name, own in lists.items()}
+    first = next(iter(by_name.values()))
+    resamples = np.random.default_rng(0).integers(len(first), size=(2000, len(first)))
+    print(f"{len(first):,} queries")
+    for name, own in by_name.items():
+        line = f"{name:<24}" + "  ".join(f"{column}@{K} {value:.4f}" for column, value in own.mean().items())
+        if own is not first:
+            low, high = np.quantile((first - own)[metric].to_numpy()[resamples].mean(axis=1), [0.025, 0.975])
+            line += f"  lead in {metric} {low:+.4f} to {high:+.4f}, {first[metric].mean() / own[metric].mean():.2f}x"
+        print(line, flush=True)
+    return first.mean()
+
+
+def first_steps(events: pd.DataFrame) -> pd.DataFrame:
+    return events[events["time"] == events.groupby("user")["time"].transform("min")]
+
+
+def last_steps(events: pd.DataFrame) -> pd.DataFrame:
+    return events[events["time"] == events.groupby("user")["time"].transform("max")]
+
+
+def retail(arguments: argparse.Namespace, flags: list[str]) -> None:
+    """Each returning customer's first basket after the cut, or all that they buy in so many days."""
+    lines = pd.read_csv(arguments.data, dtype={"StockCode": str}, parse_dates=["InvoiceDate"])
+    lines = lines[(lines["Quantity"] > 0) & lines["CustomerID"].notna() & lines["StockCode"].str.match(r"\d")]
+    columns = {"user": lines["CustomerID"].astype(int), "item": lines["StockCode"], "time": lines["InvoiceDate"]}
+    events = pd.DataFrame(columns).drop_duplicates()
+    train = events[events["time"] < RETAIL_CUT]
+    later = events[(events["time"] >= RETAIL_CUT) & events["user"].isin(train["user"])]
+    truth = first_steps(later)
+    if arguments.days:
+        truth = later[later["time"] < RETAIL_CUT + pd.Timedelta(days=arguments.days)]
+        flags = [*flags, "--predict", f"{arguments.days}d"]
+    lists = recommendations(train, train, arguments.out / "retail", flags)
+    compare({"model": lists, "most bought": own_items(train, ["count", "latest"])}, truth, "precision")
+
+
+def tafeng(arguments: argparse.Namespace, flags: list[str]) -> None:
+    """In each fold the listed users' last baskets are the test. Folds with the same users are fitted once."""
+    events = pd.read_parquet(arguments.data).rename(columns={"user_id": "user", "item_id": "item", "basket": "time"})
+    folds = pd.read_csv(arguments.test_users).groupby("fold")["user_id"].agg(frozenset)
+    means = {}
+    for number, users in folds.drop_duplicates().items():
+        truth = last_steps(events[events["user"].isin(users)])
+        train = events.drop(truth.index)
+        histories = train[train["user"].isin(users)]
+        lists = recommendations(train, histories, arguments.out / f"tafeng-{number}", flags)
+        means[users] = compare({"model": lists, "most bought": own_items(train, ["count", "latest"])}, truth, "recall")
+    print(f"Mean of {len(folds)} folds:", pd.DataFrame([means[users] for users in folds]).mean().round(4).to_dict())
+
+
+def deskdrop(arguments: argparse.Namespace, flags: list[str]) -> None:
+    """Each user's first step with more than a view after the cut, or their last one, from all that precedes it."""
+    names = {"personId": "user", "contentId": "item", "timestamp": "time", "eventType": "type"}
+    events = pd.read_csv(arguments.data).rename(columns=names)[list(names.values())].drop_duplicates()
+    cut = events["time"].quantile(DESKDROP_SHARE)
+    targets = events[events["type"] != "VIEW"]
+    truth = last_steps(targets) if arguments.last else first_steps(targets[targets["time"] >= cut])
+    asked_at = events["user"].map(truth.groupby("user")["time"].first())
+    histories = events[events["time"] < asked_at]
+    train = events[~(events["time"] >= asked_at)] if arguments.last else events[events["time"] < cut]
+    truth = truth[truth["user"].isin(histories["user"])]
+
+    def targets_of(log: pd.DataFrame) -> pd.DataFrame:
+        return log[log["type"] != "VIEW"]
+
+    flags = [*flags, "--repeats", "allow"]
+    alone = recommendations(targets_of(train), targets_of(histories), arguments.out / "deskdrop-alone", flags)
+    # A user with views alone has no history there, and gets the targets that were commonest lately.
+    latest = targets_of(train).nlargest(len(targets_of(train)) // 50 + K, "time")["item"].value_counts().index[:K]
+    strangers = truth.loc[~truth["user"].isin(alone["user"]), ["user"]].drop_duplicates()
+    lists = {
+        "model": recommendations(train, histories, arguments.out / "deskdrop", [*flags, "--target", "type!=VIEW"]),
+        "on the targets alone": pd.concat([alone, strangers.merge(pd.DataFrame({"item": latest}), how="cross")]),
+        "latest viewed first": own_items(histories[histories["type"] == "VIEW"], ["latest"]),
+    }
+    compare(lists, truth, "ndcg")
+
+
+def main() -> None:
+    logs = {"retail": retail, "tafeng": tafeng, "deskdrop": deskdrop}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("log", choices=logs)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--days", type=int, help="Online Retail: predict a window, and not the next basket.")
+    parser.add_argument("--test-users", type=Path, help="TaFeng: a table of fold and user_id.")
+    parser.add_argument("--last", action="store_true", help="Deskdrop: hold out each user's last targets.")
+    arguments, flags = parser.parse_known_args()
+    logs[arguments.log](arguments, flags)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""A sequence's own items, by how often and how lately it chose them, and how readily each is chosen again."""
+
+import numpy as np
+from pydantic import Field
+
+from datamodules.events import Events
+from datamodules.kinds import count_kinds, kinds_of, marks_of
+from datamodules.steps import previous_rows, step_ages
+from datamodules.validation.metrics import Metric
+from datamodules.validation.openings import hold_out
+from datamodules.validation.splits import last_targets
+from ranking.retrievers.config import BuyAgainConfig
+from ranking.retrievers.neighbour_model import NeighbourModel
+from ranking.retrievers.neighbour_table import Neighbours
+from zoo.contract import Context, State
+
+DECAYS = (0.9, 1.0, 0.97, 0.75, 0.5, 0.1)
+"""What a fit chooses from. The first wins a tie."""
+EVENTS_TO_CHOOSE_BY = 300_000
+SEQUENCES_TO_CHOOSE_BY = 4000
+PRIOR_REPEATS = 3
+"""A rate is drawn towards the log's mean, as if that had been seen in so many repeats."""
+LEAST_WEIGHT = 1e-9
+
+
+class BuyAgainState(State):
+    """What the history is weighed by."""
+
+    decay: float = 1.0
+    types: list[str] = Field(default_factory=list)
+    marks: list[str] = Field(default_factory=list)
+
+
+class BuyAgain(NeighbourModel[BuyAgainConfig]):
+    """Each item is its own only neighbour, with its rate of being rebought for a weight."""
+
+    state_type = BuyAgainState
+    state: BuyAgainState
+    learned = (*NeighbourModel.learned, "kind_rates")
+    kind_rates: np.ndarray
+    """By kind of event: how often it is the last of its item before a target, relative to the mean."""
+
+    def _fit(self, events: Events, context: Context) -> None:
+        if not context.repeats:
+            context.say("Repeats are excluded, so buy_again can only offer popular items. See --repeats.")
+        self.state.types = list(events.schema.types)
+        self.state.marks = sorted(marks_of(events))
+        item_rates, self.kind_rates = _rates(events)
+        # The rates have seen the targets by which the decay is chosen, so they join only afterwards.
+        self._set_table(_own_neighbours(np.ones(events.n_items)))
+        self.state.decay = self.config.decay or self._best_decay(events, context.metric)
+        self._set_table(_own_neighbours(item_rates**self.config.rate_power))
+
+    def _best_decay(self, events: Events, metric: Metric) -> float:
+        """The one that best predicts the last targets of some sequences. Their order is that of a hash."""
+        n_sequences = min(int(events.offsets.searchsorted(EVENTS_TO_CHOOSE_BY)), SEQUENCES_TO_CHOOSE_BY)
+        some = events.view(slice(n_sequences))
+        held_out = hold_out(some, *last_targets(some))
+
+        def score(decay: float) -> float:
+            self.state.decay = decay
+            return metric.of(self.top_k(held_out.queries, metric.k).items, held_out.targets)
+
+        return max(DECAYS, key=score) if len(held_out) else DECAYS[0]
+
+    def prefers(self) -> set[str]:
+        return set(self.state.marks)
+
+    def _weighted_history(self, history: Events) -> tuple[Events, np.ndarray]:
+        by_age = np.maximum(self.state.decay ** step_ages(history), LEAST_WEIGHT)
+        by_kind = self.kind_rates[kinds_of(history, self.state.types)] ** self.config.rate_power
+        return history, by_age * by_kind * history.weights
+
+
+def _own_neighbours(weights: np.ndarray) -> Neighbours:
+    n_items = len(weights)
+    items = np.arange(n_items, dtype=np.int32)
+    return Neighbours(np.arange(n_items + 1), np.ones(n_items, np.int32), items, weights.astype(np.float32))
+
+
+def _rates(events: Events) -> tuple[np.ndarray, np.ndarray]:
+    """Relative rates of coming again as a target: of each item, for every step after its first; and of each kind."""
+    types = events.schema.types
+    by_item = np.zeros((2, events.n_items))
+    by_kind = np.zeros((2, count_kinds(types)))
+    for piece in events.pieces():
+        previous = previous_rows(piece)
+        is_repeat = (previous >= 0) & piece.is_target
+        kinds = kinds_of(piece, types)
+        by_item[0] += np.bincount(piece.items[is_repeat], minlength=events.n_items)
+        by_item[1] += np.bincount(piece.items, step_ages(piece) * (previous < 0), events.n_items)
+        by_kind[0] += np.bincount(kinds[previous[is_repeat]], minlength=by_kind.shape[1])
+        by_kind[1] += np.bincount(kinds, minlength=by_kind.shape[1])
+    return _relative_rates(*by_item), _relative_rates(*by_kind)
+
+
+def _relative_rates(repeats: np.ndarray, chances: np.ndarray) -> np.ndarray:
+    expected = chances * repeats.sum() / max(chances.sum(), 1)
+    return (repeats + PRIOR_REPEATS) / (expected + PRIOR_REPEATS)
