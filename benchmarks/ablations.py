@@ -30,9 +30,9 @@ PARTS = {
 
 def main(data: str, flags: list[str]) -> None:
     settings = Settings(split="folds", metric="hr@4", **dict(flag.split("=") for flag in flags))
-    events = read_log(data, settings.part(DataOptions)).events
-    protocol = RunProtocol.choose(events, settings)
-    fold = protocol.folds(events, 5)[0]
+    log = read_log(data, settings.part(DataOptions))
+    protocol = RunProtocol.choose(log, settings)
+    fold = protocol.folds(log.events, 5)[0]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         context = FitContext.of(Job(folder, protocol, Monitor(folder, quiet=True), Store(folder / "stages")))

@@ -19,9 +19,11 @@ import numpy as np
 from harness import NEXTSTOP, timed, without_last_items
 
 import nextstop
+from datamodules.utils.ragged import Ragged
 from datamodules.validation.folds import HeldOut
 from datamodules.validation.metrics import Metric, interval, ranks_of
-from datamodules.validation.splits import hold_out_last
+from datamodules.validation.openings import hold_out
+from datamodules.validation.splits import last_targets
 from zoo.contract import Model
 from zoo.store import Store
 
@@ -62,7 +64,7 @@ def models_of(run: nextstop.Run) -> dict[str, Model]:
     return models
 
 
-def ranks_among(common: np.ndarray, model: Model, held_out: HeldOut, k: int) -> np.ndarray:
+def ranks_among(common: np.ndarray, model: Model, held_out: HeldOut, k: int) -> Ragged:
     """Each target's rank once all but the `common` items are struck from its list. Ranks up to k are exact.
 
     The mask `allowed` would not do: it changes a ranker's candidates, and so its scores.
@@ -75,27 +77,32 @@ def ranks_among(common: np.ndarray, model: Model, held_out: HeldOut, k: int) -> 
         kept = (items >= 0) & common[items]
         gaps_last = np.argsort(~kept, axis=1, kind="stable")
         closed = np.take_along_axis(np.where(kept, items, -1), gaps_last, axis=1)
-        ranks[rows] = ranks_of(closed, asked.targets)
+        ranks[rows] = ranks_of(closed, asked.targets).values
         goes_on = items[:, -1] >= 0
         rows, depth = rows[goes_on & (kept.sum(axis=1) < k)], depth * 4
-    return ranks
+    return Ragged.singles(ranks)
 
 
-def ranks_without_rare(run: nextstop.Run, held_out: HeldOut, k: int, least_events: int) -> dict[str, np.ndarray]:
+def ranks_without_rare(run: nextstop.Run, held_out: HeldOut, k: int, least_events: int) -> dict[str, Ragged]:
     common = run.items["events"].to_numpy() >= least_events
-    left = held_out.take(np.flatnonzero((held_out.targets >= 0) & common[held_out.targets]))
+    targets = held_out.targets.values
+    left = held_out.take(np.flatnonzero((targets >= 0) & common[targets]))
     return {name: ranks_among(common, model, left, k) for name, model in models_of(run).items()}
 
 
-def show(ranks: dict[str, list[np.ndarray]], metric: Metric) -> None:
+def mean_gains(metric: Metric, seeds: list[Ragged]) -> np.ndarray:
+    return np.mean([metric.gains(ranks) for ranks in seeds], axis=0)
+
+
+def show(ranks: dict[str, list[Ragged]], metric: Metric) -> None:
     """Means over the seeds, with bootstrap intervals over the queries."""
     metrics = dict.fromkeys([metric, Metric("hr", metric.k)])
-    first = metric.gains(np.array(next(iter(ranks.values())))).mean(axis=0)
+    first = mean_gains(metric, next(iter(ranks.values())))
     print(
         f"| Model | {' | '.join(map(str, metrics))} | Lead of the first | By seed |\n|---{'|---' * (len(metrics) + 2)}|"
     )
     for name, seeds in ranks.items():
-        gains = [each.gains(np.array(seeds)).mean(axis=0) for each in metrics]
+        gains = [mean_gains(each, seeds) for each in metrics]
         cells = ["{:.4f} ({:.4f} to {:.4f})".format(own.mean(), *interval(own)) for own in gains]
         lead = "{:+.4f} to {:+.4f}".format(*interval(first - gains[0]))
         by_seed = " ".join(f"{metric.gains(own).mean():.4f}" for own in seeds)
@@ -103,8 +110,8 @@ def show(ranks: dict[str, list[np.ndarray]], metric: Metric) -> None:
     show_lead(ranks, metric)
 
 
-def show_lead(ranks: dict[str, list[np.ndarray]], metric: Metric) -> None:
-    scores = {name: metric.gains(np.array(seeds)).mean() for name, seeds in ranks.items() if name != UNREFITTED}
+def show_lead(ranks: dict[str, list[Ragged]], metric: Metric) -> None:
+    scores = {name: mean_gains(metric, seeds).mean() for name, seeds in ranks.items() if name != UNREFITTED}
     first, *members = scores
     if members:
         best = max(members, key=scores.__getitem__)
@@ -112,7 +119,7 @@ def show_lead(ranks: dict[str, list[np.ndarray]], metric: Metric) -> None:
         print(f"\nLead of {first} over its best member, {best}, in {metric}: {lead}")
 
 
-def show_without_rare(ranks: dict[str, list[np.ndarray]], metric: Metric, least_events: int, n_queries: int) -> None:
+def show_without_rare(ranks: dict[str, list[Ragged]], metric: Metric, least_events: int, n_queries: int) -> None:
     left = len(next(iter(ranks.values()))[0])
     print(f"\nWithout the items of under {least_events} training events, {left:,} of {n_queries:,} queries are left.\n")
     if left:
@@ -140,7 +147,8 @@ def main() -> None:
         training = arguments.training or without_last_items(lines, folder)
         fits = fitted_runs(training, arguments.seeds, arguments.keep or folder, further)
         for run in [run_fitted_on(training, arguments.run)] if arguments.run else fits:
-            held_out = hold_out_last(run.read(lines, {}, print).events)[1]
+            events = run.read(lines, {}, print).events
+            held_out = hold_out(events, *last_targets(events))
             metric = Metric.parse(run.metrics["metric"])
             for name, model in models_of(run).items():
                 ranks[name].append(ranks_of(model.top_k(held_out.queries, metric.k).items, held_out.targets))

@@ -70,7 +70,7 @@ def ablate(run: Path, fold: Fold, job: Job) -> None:
     catalogue = pipeline.catalogue
 
     def show(name: str, items: np.ndarray) -> None:
-        scores, recall = fold_scores(items, fold), np.isfinite(ranks_of(items, fold.held_out.targets)).mean()
+        scores, recall = fold_scores(items, fold), np.isfinite(ranks_of(items, fold.held_out.targets).values).mean()
         full, half = scores["kdd_ndcg@50_full"], scores["kdd_ndcg@50_half"]
         print(f"{name:44}full {full:.4f}  half {half:.4f}  recall@{items.shape[1]} {recall:.4f}", flush=True)
 

@@ -114,7 +114,7 @@ def fit_inner_stage(config: RankerConfig, events: Events, context: Context) -> I
         "content": bool(events.content),
         "times": events.timed,
         "repeats": context.repeats,
-        "steps": events.goal.steps,
+        "sets": events.goal.has_sets,
     }
     configs = {name: source.model for name, source in config.sources.items() if source and log_has[source.needs]}
     sources_stop_early = any(source.needs_validation for source in configs.values())

@@ -16,6 +16,8 @@ class PopularityConfig(ModelConfig):
     kind: str = "popularity"
     half_life: float | None = Field(None, gt=0)
     """An event's weight halves over this share of a timed log, counted in events from its end. Null: plain counts."""
+    decay: PositiveShare | None = Field(None, exclude_if=lambda decay: decay is None)
+    """The factor on an event for each later step of its sequence. It finds what is recent in a log without dates."""
 
 
 class TransitionsConfig(ModelConfig):
@@ -49,6 +51,20 @@ class BuyAgainConfig(ModelConfig):
     """The factor on an event for each step since. Null: the best of a few on the training sequences' last steps."""
     rate_power: NonNegativeFloat = 0.5
     """A count is multiplied by the rates at which its item and its kind of event lead to a repeat, to this power."""
+
+
+class SimilarUsersConfig(ModelConfig):
+    """The recent items of the sequences that are most like the history."""
+
+    model = "ranking.retrievers.similar_users:SimilarUsers"
+
+    kind: str = "similar_users"
+    neighbours: int = Field(200, ge=1, le=10_000)
+    """How many sequences have a say."""
+    decay: PositiveShare = 0.9
+    """In comparing sequences, the factor on an event for each later step."""
+    half_life: PositiveFloat = 0.3
+    """What a neighbour offers fades by half over this share of the log's events; without dates, with each step."""
 
 
 class Fading(Options):

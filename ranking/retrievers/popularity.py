@@ -6,6 +6,7 @@ import numpy as np
 
 from datamodules.events import Events, Queries
 from datamodules.kinds import strengths
+from datamodules.steps import step_ages
 from datamodules.utils import disk
 from ranking.retrievers.config import PopularityConfig
 from zoo.contract import Context, Model
@@ -21,16 +22,14 @@ class Popularity(Model[PopularityConfig]):
     shares: np.ndarray
 
     def _fit(self, events: Events, context: Context) -> None:
-        fades = self.config.half_life and events.timed
-        ordered_times = disk.ordered(events.times) if fades else None
-        own_strengths = strengths(events)
+        weights = strengths(events)
+        if self.config.half_life and events.timed:
+            weights = disk.piecewise(np.multiply, weights, fading(events, self.config.half_life))
+        if decay := self.config.decay:
+            weights = disk.piecewise(lambda own, ages: own * decay**ages, weights, step_ages(events))
         totals = np.zeros(events.n_items)
         for piece in disk.pieces(len(events)):
-            weights = own_strengths[piece]
-            if ordered_times is not None:
-                n_later = len(events) - disk.places_in(ordered_times, events.times[piece], side="right")
-                weights = weights * 0.5 ** (n_later / len(events) / self.config.half_life)
-            totals += np.bincount(events.items[piece], weights, events.n_items)
+            totals += np.bincount(events.items[piece], weights[piece], events.n_items)
         self.shares = (totals / (totals.sum() or 1)).astype(np.float32)
 
     @cached_property
@@ -48,3 +47,14 @@ class Popularity(Model[PopularityConfig]):
 
     def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
         return self.shares[candidates]
+
+
+def fading(events: Events, half_life: float) -> np.ndarray:
+    """A weight for each event that halves with each `half_life` of the log's events that are newer, as a share."""
+    ordered_times = disk.ordered(events.times)
+
+    def weigh(times: np.ndarray) -> np.ndarray:
+        n_later = len(events) - disk.places_in(ordered_times, times, side="right")
+        return 0.5 ** (n_later / len(events) / half_life)
+
+    return disk.piecewise(weigh, events.times)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from datamodules.events import Events
+from datamodules.steps import count_repeats
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
 
@@ -39,7 +40,7 @@ def test_numbers(events):
     assert events.owners.tolist() == [index for index, own in enumerate(LISTS) for _ in own]
     assert events.positions.tolist() == [place for own in LISTS for place in range(len(own))]
     assert events.ages.tolist() == [age for own in LISTS for age in reversed(range(len(own)))]
-    assert events.repeats().tolist() == [len(own) - len(set(own)) for own in LISTS]
+    assert count_repeats(events).tolist() == [len(own) - len(set(own)) for own in LISTS]
     assert events.counts.tolist() == [sum(own.count(item) for own in LISTS) for item in range(20)]
     gaps = [2 * place - 1 for own in LISTS for place in range(1, len(own))]
     assert events.time_scale(None, 2) == 2 * np.median(gaps)

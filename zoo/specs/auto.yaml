@@ -10,7 +10,9 @@ sources:
   item_cf: {model: {extends: item_cf, window: 20, neighbours: 200}, candidates: 60}
   content: {model: {kind: content}, candidates: 40, needs: content}
   trending: {model: {extends: trending}, candidates: 20}
+  last_steps: {model: {extends: popularity, decay: 0.2}, candidates: 40, needs: sets}
   buy_again: {model: {extends: buy_again}, candidates: 100, needs: repeats}
+  similar_users: {model: {extends: similar_users}, candidates: 80, needs: sets}
 candidates: 200
 features:
   sources: true

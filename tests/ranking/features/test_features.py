@@ -10,7 +10,7 @@ from datamodules.contests.kdd.phases import split_clicks
 from datamodules.events import Events, Queries
 from datamodules.options import Column
 from datamodules.reading import read_log
-from datamodules.validation.splits import hold_out_last
+from datamodules.validation.splits import split_last
 from ranking.features.archive import Archive, Period, Timeline
 from ranking.features.co_occurrence import pair_statistics
 from ranking.features.registry import Batch, compute, find
@@ -113,7 +113,7 @@ def test_features_from_indexes_built_in_pieces_equal_those_built_whole(bare, req
     prices = np.where(trips.items % 7, trips.times % 11, np.nan).astype(np.float32)
     schema = trips.schema.model_copy(update={"columns": trips.schema.columns | {"price": Column(kind="numeric")}})
     events = replace(trips, schema=schema, columns={**trips.columns, "price": prices})
-    queries = hold_out_last(events)[1].queries.take(slice(9))
+    queries = split_last(events).held_out.queries.take(slice(9))
     names = ["popularity", "recent_popularity", "phase_popularity", "co_occurrence", "timing", "side_columns"]
     whole = columns_of(names, events, queries.bare() if bare else queries)
     request.getfixturevalue("small_pieces")
@@ -186,7 +186,7 @@ def test_a_contest_reads_later_clicks_nearest_last_or_moved_before_the_history()
 def test_features_drop_out_where_the_log_lacks_times_or_content():
     events = random_events(2, timed=False)
     names = columns_of(
-        ["co_occurrence", "timing", "phase_popularity", "content"], events, hold_out_last(events)[1].queries
+        ["co_occurrence", "timing", "phase_popularity", "content"], events, split_last(events).held_out.queries
     )
     assert {name.partition(".")[0] for name in names} == {"co_occurrence"} and "co_occurrence.gap" not in names
 
@@ -197,7 +197,7 @@ def test_side_columns_match_their_formulas():
     sides["price"][::7] = np.nan
     kinds = {"shop": Column(kind="categorical", known=True), "price": Column(kind="numeric")}
     events = replace(bare, schema=bare.schema.model_copy(update={"columns": kinds}), columns=sides)
-    queries = hold_out_last(events)[1].queries
+    queries = split_last(events).held_out.queries
     found = columns_of(["side_columns"], events, queries)
     for query, item in np.ndindex(30, 9):
         own, last = events.items == item, 5 * query + 3
