@@ -2,9 +2,9 @@
 
 It calls the command line, and makes its splits and scores with pandas alone, so it shares no code with what it judges.
 
-    python -m benchmarks.baskets retail online_retail.csv.gz --out DIR [--days 30]
-    python -m benchmarks.baskets tafeng tafeng.parquet --test-users tafeng_test_users.csv --out DIR
-    python -m benchmarks.baskets deskdrop deskdrop.csv.gz --out DIR [--last]
+    python benchmarks/baskets.py retail online_retail.csv.gz --out DIR [--days 30]
+    python benchmarks/baskets.py tafeng tafeng.parquet --test-users tafeng_test_users.csv --out DIR
+    python benchmarks/baskets.py deskdrop deskdrop.csv.gz --out DIR [--after-cut | --days 7]
 
 Other arguments, such as `--model buy_again`, go to `fit`.
 """
@@ -94,7 +94,6 @@ def retail(arguments: argparse.Namespace, flags: list[str]) -> None:
     truth = first_steps(later)
     if arguments.days:
         truth = later[later["time"] < RETAIL_CUT + pd.Timedelta(days=arguments.days)]
-        flags = [*flags, "--predict", f"{arguments.days}d"]
     lists = recommendations(train, train, arguments.out / "retail", flags)
     compare({"model": lists, "most bought": own_items(train, ["count", "latest"])}, truth, "precision")
 
@@ -113,16 +112,28 @@ def tafeng(arguments: argparse.Namespace, flags: list[str]) -> None:
     print(f"Mean of {len(folds)} folds:", pd.DataFrame([means[users] for users in folds]).mean().round(4).to_dict())
 
 
+def deskdrop_split(events: pd.DataFrame, arguments: argparse.Namespace) -> tuple[pd.DataFrame, ...]:
+    """The training events, the histories and the truth.
+
+    The truth is each user's last step with more than a view, or the first after a cut, or all of some days from it.
+    """
+    cut = events["time"].quantile(DESKDROP_SHARE)
+    before = events[events["time"] < cut]
+    targets = events[events["type"] != "VIEW"]
+    later = targets[targets["time"] >= cut]
+    if arguments.days:
+        return before, before, later[later["time"] < cut + arguments.days * 86_400]
+    truth = first_steps(later) if arguments.after_cut else last_steps(targets)
+    asked_at = events["user"].map(truth.groupby("user")["time"].first())
+    train = before if arguments.after_cut else events[~(events["time"] >= asked_at)]
+    return train, events[events["time"] < asked_at], truth
+
+
 def deskdrop(arguments: argparse.Namespace, flags: list[str]) -> None:
-    """Each user's first step with more than a view after the cut, or their last one, from all that precedes it."""
+    """Every type but views is a target. The model is fitted with the views, and without them."""
     names = {"personId": "user", "contentId": "item", "timestamp": "time", "eventType": "type"}
     events = pd.read_csv(arguments.data).rename(columns=names)[list(names.values())].drop_duplicates()
-    cut = events["time"].quantile(DESKDROP_SHARE)
-    targets = events[events["type"] != "VIEW"]
-    truth = last_steps(targets) if arguments.last else first_steps(targets[targets["time"] >= cut])
-    asked_at = events["user"].map(truth.groupby("user")["time"].first())
-    histories = events[events["time"] < asked_at]
-    train = events[~(events["time"] >= asked_at)] if arguments.last else events[events["time"] < cut]
+    train, histories, truth = deskdrop_split(events, arguments)
     truth = truth[truth["user"].isin(histories["user"])]
 
     def targets_of(log: pd.DataFrame) -> pd.DataFrame:
@@ -149,10 +160,12 @@ def main() -> None:
     parser.add_argument("log", choices=logs)
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--days", type=int, help="Online Retail: predict a window, and not the next basket.")
+    parser.add_argument("--days", type=int, help="Predict a window from the cut, and not a step.")
     parser.add_argument("--test-users", type=Path, help="TaFeng: a table of fold and user_id.")
-    parser.add_argument("--last", action="store_true", help="Deskdrop: hold out each user's last targets.")
+    parser.add_argument("--after-cut", action="store_true", help="Deskdrop: the first targets after a cut in time.")
     arguments, flags = parser.parse_known_args()
+    if arguments.days:
+        flags += ["--predict", f"{arguments.days}d"]
     logs[arguments.log](arguments, flags)
 
 

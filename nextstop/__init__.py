@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from nextstop.reports.page import report
     from nextstop.runs.run import Run, load
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["Run", "UsageError", "blend", "fit", "load", "report", "sweep"]
 
 _MODULES = {

@@ -34,6 +34,21 @@ def clicks(n_sequences=300, n_items=60, seed=0, longest=12):
     return pd.DataFrame(rows, columns=["session_id", "item_id", "timestamp"])
 
 
+def baskets(n_users=120, n_items=60, seed=0):
+    """Shoppers who come back every few days, mostly for their own favourites. A visit's rows share one time."""
+    random, rows = np.random.default_rng(seed), []
+    for user in range(n_users):
+        chances = np.full(n_items, 0.2 / n_items)
+        chances[(random.integers(n_items) + np.arange(6)) % n_items] += 0.8 / 6
+        moment = 1_700_000_000 + random.integers(10**6)
+        for _ in range(random.integers(3, 8)):
+            for item in random.choice(n_items, random.integers(1, 6), replace=False, p=chances):
+                event = "purchase" if random.random() < 0.6 else "view"
+                rows.append((f"u{user}", f"i{item}", moment, event, random.integers(1, 5)))
+            moment += random.integers(86_400, 10 * 86_400)
+    return pd.DataFrame(rows, columns=["user_id", "item_id", "timestamp", "event", "quantity"])
+
+
 def shrunk(options):
     """The same config with every size small."""
     if isinstance(options, dict):

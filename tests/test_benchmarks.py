@@ -6,11 +6,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import nextstop
 from tests.generated import write_kdd_folder
-from tests.support import ROOT, clicks
+from tests.support import ROOT, baskets, clicks
 
 BENCHMARKS = ROOT / "benchmarks"
 HELPERS = {"harness", "logs"}
@@ -182,3 +183,24 @@ def test_serving_gives_the_same_answers_under_load(blend, lines):
 
 def test_steps_stand_beside_their_products(lines):
     assert re.match(r"sasrec: \d+ steps an epoch of .* products alone", printed_by("steps", lines, "sasrec"))
+
+
+@pytest.mark.parametrize("log", ["retail", "tafeng", "deskdrop"])
+def test_baskets_scores_a_model_beside_the_rules(log, tmp_path):
+    frame = baskets()
+    users = frame["user_id"].factorize()[0]
+    items = frame["item_id"].factorize()[0]
+    seconds = frame["timestamp"] - frame["timestamp"].median()
+    dates = pd.to_datetime(seconds, unit="s", origin="2011-10-01")
+    types = frame["event"].str.upper()
+    tables = {
+        "retail": {"CustomerID": users, "StockCode": items, "InvoiceDate": dates, "Quantity": 1},
+        "tafeng": {"user_id": users, "item_id": items, "basket": seconds.groupby(users).rank(method="dense")},
+        "deskdrop": {"personId": users, "contentId": items, "timestamp": frame["timestamp"], "eventType": types},
+    }
+    table = pd.DataFrame(tables[log])
+    (table.to_parquet if log == "tafeng" else table.to_csv)(tmp_path / "log", index=False)
+    pd.DataFrame({"fold": [0, 0, 0, 1, 1, 1], "user_id": [1, 2, 3] * 2}).to_csv(tmp_path / "users.csv")
+    flags = ["--out", tmp_path, "--test-users", tmp_path / "users.csv", "--model", "buy_again"]
+    output = printed_by("baskets", log, tmp_path / "log", *flags)
+    assert 0 < figure_after("precision@10", output) < 1 and "lead in" in output

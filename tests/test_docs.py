@@ -9,7 +9,7 @@ import pytest
 
 import cli
 from datamodules.synthetic import write_synthetic
-from tests.support import ROOT, clicks
+from tests.support import ROOT, baskets, clicks
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -31,6 +31,7 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     frame.assign(price=frame.index % 9, device="phone").to_csv("clicks.csv", index=False)
     items = frame["item_id"].unique()
     pd.DataFrame({"item_id": items, "brand": [item[-1] + "x" for item in items]}).to_csv("items.csv", index=False)
+    baskets().to_csv("orders.csv", index=False)
     write_synthetic(tmp_path / "booking", 1000, 0)
     shutil.copytree(ROOT / "examples", "examples")
     for language, block in blocks_of(page):

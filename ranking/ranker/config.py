@@ -46,8 +46,11 @@ class BoosterConfig(Options):
 class Sampling(Options):
     """The rows that the boosters learn from. Only queries with a target among their candidates give any."""
 
-    levels: PositiveInt = 1
-    """How many inner folds give training queries, each inside the last. The sources are fitted again for each."""
+    levels: PositiveInt | None = 1
+    """How many inner folds give training queries, each inside the last. The sources are fitted again for each.
+
+    Null: one where every event is a query. Baskets, windows and targets give fewer, and get up to five.
+    """
     queries: PositiveInt = 50_000
     """The most training queries, over all those folds. Where they have n targets each, it is divided by sqrt(n)."""
     samples: PositiveInt = 1

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from datamodules.errors import OutOfTime
+from datamodules.errors import OutOfTime, UsageError
 from datamodules.events import Events
-from datamodules.validation.folds import HeldOut
+from datamodules.goal import Goal
+from datamodules.validation.folds import Fold, HeldOut
 from datamodules.validation.metrics import MAX_VALIDATION_QUERIES
 from datamodules.validation.samples import sample
 from ranking.boosters.training_rows import TrainingRows
@@ -24,6 +25,9 @@ from zoo.contract import Context, Model
 
 INNER_QUERIES = 500_000
 """The first inner fold keeps so many of its queries, or more if `sampling.queries` needs them."""
+WANTED_QUERIES = 4000
+MAX_LEVELS = 5
+"""Where `sampling.levels` is left open, so many folds at most are made to get WANTED_QUERIES."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class InnerStage:
     """Of the targets' popularity, for `Rarity`."""
     sources_budget: Budget
     """For all fits of the sources, later ones included."""
+    n_levels: int
 
     def sample_rows(self, context: Context) -> SampledRows:
         """From this fold's training queries, and from deeper folds while `sampling.levels` and `queries` allow."""
@@ -78,7 +83,7 @@ class InnerStage:
 
     def _deeper_rows(self, room: int, context: Context) -> tuple[list[TrainingRows], float]:
         """The rows of up to `room` queries from further inner folds, and the share of folds that there was time for."""
-        n_folds = self.pipeline.config.sampling.levels
+        n_folds = self.n_levels
         events = self.pipeline.archive.events
         parts: list[TrainingRows] = []
         for number in range(2, n_folds + 1):
@@ -86,7 +91,9 @@ class InnerStage:
                 break
             if self.sources_budget.is_spent:
                 return parts, (number - 1) / n_folds
-            fold = context.ranker_fold(events, room)
+            fold = self._deeper_fold(events, room, context)
+            if fold is None:
+                break
             events = fold.visible
             held_out = sample(fold.held_out, room, context.seed)
             fits_left = n_folds - number + 2  # this fold, those after it, and the final fit
@@ -95,6 +102,16 @@ class InnerStage:
             parts.append(rows)
             room -= len(held_out)
         return parts, 1.0
+
+    def _deeper_fold(self, events: Events, room: int, context: Context) -> Fold | None:
+        """A fold inside these events. Unless the spec asks for it, None once it would leave too little of the log."""
+        if self.pipeline.config.sampling.levels:
+            return context.ranker_fold(events, room)
+        with suppress(UsageError):
+            fold = context.ranker_fold(events, room)
+            if 2 * len(fold.visible) >= len(self.pipeline.archive.events):
+                return fold
+        return None
 
     def refit(self, events: Events, label: str, context: Context, fits_left: int = 1) -> RankingPipeline:
         """The same sources, with the epochs that they chose here, on other events."""
@@ -121,13 +138,20 @@ def fit_inner_stage(config: RankerConfig, events: Events, context: Context) -> I
     queries = QuerySets.of(fold.held_out, config, context.seed, sources_stop_early)
 
     sources_budget = context.budget.part(Shares.SOURCES)
-    budget = sources_budget.part(1 / (config.sampling.levels + 1))
+    n_levels = config.sampling.levels or _levels_for(fold)
+    budget = sources_budget.part(1 / (n_levels + 1))
     sources = _fit_sources(configs, fold.visible, "inner 1", context, budget, queries.stopping)
     archive = Archive(fold.visible, Period.of(fold.visible))
     pipeline = RankingPipeline(config, sources, archive, context.repeats)
     if not any(source.reads == "history" for source in pipeline.retrieval.proposing.values()):
         raise OutOfTime("The time limit leaves the ranker no source of candidates.")
-    return InnerStage(pipeline, queries, median_degrees(pipeline, queries.remaining), sources_budget)
+    return InnerStage(pipeline, queries, median_degrees(pipeline, queries.remaining), sources_budget, n_levels)
+
+
+def _levels_for(fold: Fold) -> int:
+    if fold.visible.goal == Goal():
+        return 1
+    return min(math.ceil(WANTED_QUERIES / len(fold.held_out)), MAX_LEVELS)
 
 
 def _fit_sources(

@@ -33,7 +33,7 @@ features:
   event_types: true
   weights: true
   side_columns: true
-sampling: {negatives: 40, queries: 60000, keep_rows: false}
+sampling: {levels: null, negatives: 40, queries: 60000, keep_rows: false}
 boosters:
   catboost: {library: catboost, objective: softmax, trees: 500, learning_rate: 0.08}
   lightgbm: {library: lightgbm, objective: softmax, trees: 200, leaf_rows: 100, feature_share: 0.4, l2: 20}
