@@ -2,15 +2,17 @@
 
 import builtins
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
 from datamodules.errors import UsageError, unknown
 from datamodules.options import CONDITION_FLAGS, DataOptions, Options, SplitName
 
 MAX_RECOMMENDATIONS = 10_000
 
+AsText = Annotated[str, BeforeValidator(lambda value: value if value is None else str(value))]
+"""Python and YAML may give a number or a date."""
 Parsed = TypeVar("Parsed", bound=Options)
 
 
@@ -19,7 +21,7 @@ class ValidationSettings(Options):
 
     split: SplitName | None = None
     """What is held out. Default: time for a log with dates, folds for Booking.com trips, else last."""
-    cut: str | None = None
+    cut: AsText | None = None
     """The time from which the time split holds out, such as 2024-05-01. Default: where the last tenth begins."""
     folds: int = Field(5, ge=2, le=100)
     """How many folds the split `folds` makes."""

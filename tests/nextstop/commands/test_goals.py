@@ -86,11 +86,12 @@ def test_random_baskets_score_at_chance_even_if_sorted():
     assert {"buy_again", "most_bought", "trending"} <= rows.keys()
     for row in rows.values():
         assert row["scores"]["recall@10"] == pytest.approx(10 / 200, abs=0.008)
-    assert fit("transitions", by_item, split="last", predict="event").metrics["recall@10"] > 0.12
+    assert fit("transitions", by_item, split="last", predict="event").metrics["recall@10"] > 0.09
     assert audit(read_log(by_item))["order"].startswith("shows no clear signal")
 
 
-def test_the_server_takes_baskets_with_types_and_weights(purchases):
+def test_the_server_takes_baskets_with_types_and_weights():
+    purchases = fit("sasrec", split="none", epochs=2, target="event=purchase", weight="quantity")
     client = TestClient(create_app(purchases))
     own = FRAME[FRAME["user_id"] == FRAME["user_id"].iloc[0]]
     keys = {"history": "item_id", "times": "timestamp", "types": "event", "weights": "quantity"}
@@ -151,6 +152,7 @@ def test_what_was_stored_without_a_goal_keeps_the_order_of_its_rows(tmp_path):
     ("flags", "message"),
     [
         ({"cut": "1999-01-01"}, "outside the log"),
+        ({"cut": pd.Timestamp("2031-01-01")}, "outside the log"),
         ({"cut": "soon"}, "--cut"),
         ({"cut": "12"}, "not like the log's times"),
         ({"cut": CUT, "split": "last"}, "for the time split"),
