@@ -81,7 +81,8 @@ def previous_rows(events: Events) -> np.ndarray:
     opens_run = opens_step(np.array([0, len(rows)]), [pairs, steps])
     before = np.maximum.accumulate(np.where(opens_run, np.arange(len(rows)), 0)) - 1
     previous = np.empty_like(rows)
-    previous[rows] = np.where((before >= 0) & (pairs[before] == pairs), rows[before], -1)
+    is_repeat = (before >= 0) & (pairs[before] == pairs) & (events.items[rows] >= 0)  # unknown items are not one
+    previous[rows] = np.where(is_repeat, rows[before], -1)
     return previous
 
 

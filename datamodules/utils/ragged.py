@@ -41,7 +41,7 @@ class Ragged:
     @classmethod
     def from_column(cls, column: pd.Series) -> Self:
         """It undoes `as_column`."""
-        if column.dtype != object:
+        if column.dtype != object or column.empty:
             return cls.singles(column.to_numpy())
         return cls.of(np.concatenate(column.tolist()), column.map(len).to_numpy())
 
