@@ -39,7 +39,7 @@ def split_by_time(events: Events, sample: Sample = Sample(), cut: int | None = N
     stops = openings.counts
     stops_at_cut = stops
     if window is not None:  # a window must lie within the log, and hold a target
-        stops = openings.count_before(_count_before(events, last_window_start(events)))
+        stops = openings.count_before(_count_before(events, last_window_start(events) + 1))
         stops_at_cut = openings.count_before(_count_before(events, cut + window))
     goes_on = stops > firsts
     returns = (n_before > 0) & (stops_at_cut > firsts)

@@ -88,5 +88,7 @@ def test_synthetic_trips_have_the_contests_statistics():
     assert len(trips.train) + len(trips.test) == pytest.approx(1_545_502, rel=0.01)
     assert events.n_items == pytest.approx(39_901, rel=0.03)
     assert np.mean(events.counts <= 9) == pytest.approx(0.72, abs=0.03)
-    assert np.isin(fold.held_out.targets, np.argsort(-fold.visible.counts)[:4]).mean() == pytest.approx(0.05, abs=0.01)
+    assert np.isin(fold.held_out.targets.values, np.argsort(-fold.visible.counts)[:4]).mean() == pytest.approx(
+        0.05, abs=0.01
+    )
     assert successor_hits(fold, 4).mean() == pytest.approx(0.44, abs=0.02)

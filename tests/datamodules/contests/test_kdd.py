@@ -55,7 +55,7 @@ def test_each_level_follows_the_held_out_click_rule(written):
         fold = split_clicks(events)
         events, held = fold.visible, fold.held_out.queries
         users = log.sequence_ids[np.searchsorted(events.keys, held.history.keys)].astype(int)
-        assert dict(zip(users, log.vocabulary.ids[fold.held_out.targets].astype(int), strict=True)) == expected
+        assert dict(zip(users, log.vocabulary.ids[fold.held_out.targets.values].astype(int), strict=True)) == expected
         assert lines_of(log, events) == sorted(lines.itertuples(index=False, name=None))
         assert (held.history.times < held.coming["time"][held.history.owners]).all()
         assert phase_counts(events, phase_copies(events)).sum() == len(lines)

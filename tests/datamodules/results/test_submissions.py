@@ -86,6 +86,12 @@ def test_answers(tmp_path, body):
     assert truth == ({"phase": [7, 9], "degree": [30, 4]} if body.startswith("7") else {})
 
 
+@pytest.mark.parametrize("body", ["user,item\n2,8\n1,5\n2,7\n2,8\n", "2,8\n1,5\n2,7\n2,8\n", "2 8 7 8\n1 5\n"])
+def test_a_query_may_have_several_answers_and_each_counts_once(tmp_path, body):
+    (tmp_path / "file").write_text(body)
+    assert read_truth(tmp_path / "file").to_numpy().tolist() == [["2", "8"], ["2", "7"], ["1", "5"]]
+
+
 @pytest.mark.parametrize(
     ("read", "body", "message"),
     [
@@ -93,7 +99,6 @@ def test_answers(tmp_path, body):
         (read_recommendations, "user,rank,item\n1,1,a\n1,2,a\n", "item a again on line 3"),
         (read_recommendations, "user,rank,item\n1,0,a\n", "from 1 upwards"),
         (read_recommendations, "1,5,6\n1,7,8\n", "line 2 already has a row"),
-        (read_truth, "user,item\n1,a\n1,b\n", "line 3 already has an answer"),
         (read_truth, "user,item\n1,a\n2,\n", "empty on line 3"),
     ],
 )

@@ -25,7 +25,7 @@ def test_a_target_is_never_visible_and_its_history_is_all_that_precedes_it(name,
     events = numbered(seed)
     outer = splitter_of(events, seed).folds(name)
     for fold in [*outer, splitter_of(outer[0].visible, seed).inner_fold(name)]:
-        history, targets = fold.held_out.queries.history, fold.held_out.targets
+        history, targets = fold.held_out.queries.history, fold.held_out.targets.values
         assert not np.isin(targets, fold.visible.items).any()
         np.testing.assert_array_equal(history.lengths, events.positions[targets])
         np.testing.assert_array_equal(history.items[history.offsets[1:] - 1], targets - 1)
@@ -37,7 +37,7 @@ def test_a_target_is_never_visible_and_its_history_is_all_that_precedes_it(name,
 def test_a_few_long_sequences_teach_several_queries_each_and_none_is_visible(name, seed):
     events = numbered(seed, longest=150)
     fold = splitter_of(events, seed).ranker_fold(name)
-    history, targets = fold.held_out.queries.history, fold.held_out.targets
+    history, targets = fold.held_out.queries.history, fold.held_out.targets.values
     assert len(set(targets)) == len(targets) > 2 * len(set(history.keys))
     assert len(fold.visible) > (0.6 if name == "folds" else 0.85) * len(events)
     np.testing.assert_array_equal(history.items[history.offsets[1:] - 1], targets - 1)
@@ -60,7 +60,7 @@ def test_the_time_split_fits_only_on_what_precedes_the_cut(seed):
     events = numbered(seed)
     (fold,) = splitter_of(events, seed).folds("time")
     cut = np.delete(events.times, fold.visible.items).min()
-    assert fold.visible.times.max() < cut <= events.times[fold.held_out.targets].min()
+    assert fold.visible.times.max() < cut <= events.times[fold.held_out.targets.values].min()
     assert 0.85 < len(fold.visible) / len(events) <= 0.9
     assert len(fold.held_out) == ((events.times[events.offsets[1:] - 1] >= cut) & (events.lengths > 1)).sum()
 
@@ -88,7 +88,7 @@ def test_the_repeat_policy_does_not_look_at_targets():
 
 
 def targets_of(folds):
-    return np.concatenate([fold.held_out.targets for fold in folds])
+    return np.concatenate([fold.held_out.targets.values for fold in folds])
 
 
 @pytest.mark.parametrize("name", ["time", "last", "folds"])
@@ -111,5 +111,5 @@ def test_a_smaller_sample_is_the_same_with_and_without_the_limit(small_pieces):
 
 def test_a_sample_is_seeded():
     held_out = splitter_of(numbered(0)).folds("last")[0].held_out
-    first, again, other = (sample(held_out, 10, seed).targets.tolist() for seed in (0, 0, 1))
+    first, again, other = (sample(held_out, 10, seed).targets.values.tolist() for seed in (0, 0, 1))
     assert len(first) == 10 and first == again != other
