@@ -94,13 +94,14 @@ def coded_items(rows: LogRows, vocabulary: Vocabulary | None) -> tuple[Vocabular
 def to_events(rows: LogRows, codes: np.ndarray, schema: Schema) -> Events:
     """Sorted rows as events, given the `codes` of their item ids. A row without an item gets the code COMING."""
     item_codes = np.append(codes, np.int32(COMING))  # a missing item's index is -1
+    items = disk.taken(item_codes, rows.items)
     first_rows = rows.offsets[:-1]
     columns = dict(rows.columns)
-    if schema.goal.has_sets and (codes == NO_ITEM).any():
+    if schema.goal.has_sets and disk.piecewise(lambda own: own == NO_ITEM, items).any():
         columns[ITEM_KEY] = disk.taken(rows.item_keys, rows.items)
     return Events(
         schema,
-        items=disk.taken(item_codes, rows.items),
+        items=items,
         times=rows.times.values,
         offsets=rows.offsets,
         keys=disk.taken(rows.keys, first_rows),

@@ -18,9 +18,8 @@ def duplicates(rows: LogRows, events: EventRows) -> np.ndarray:
     if not suspects.any():
         return suspects
     rest = _other_columns(rows, suspects, events)
-    has_single_times = times_cannot_order(rows, events.roles, events.options)
 
-    def within(piece: slice, offsets: np.ndarray) -> np.ndarray:
+    def within(piece: slice, offsets: np.ndarray, has_single_times: bool) -> np.ndarray:
         owners = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
         origins = rows.origins[piece]
         involved = np.flatnonzero(np.isin(owners, owners[suspects[piece]]))
@@ -30,7 +29,12 @@ def duplicates(rows: LogRows, events: EventRows) -> np.ndarray:
         copies[involved] = _plain_copies(keys, owners[involved]) if has_single_times else pd.Index(keys).duplicated()
         return copies
 
-    return disk.joined(within(piece, offsets) for piece, offsets in rows.pieces())
+    copies = disk.joined(within(*piece, has_single_times=False) for piece in rows.pieces())
+    # The times are judged without the copies, as a lone event that is logged twice is no session with a single time.
+    originals = rows.take(disk.rows_where(disk.piecewise(np.logical_not, copies))) if copies.any() else rows
+    if not times_cannot_order(originals, events.roles, events.options):
+        return copies
+    return disk.joined(within(*piece, has_single_times=True) for piece in rows.pieces())
 
 
 def _event_keys(rows: LogRows, chosen: np.ndarray) -> np.ndarray:

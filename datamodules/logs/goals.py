@@ -1,5 +1,6 @@
 """Choosing a log's goal from its flags and its times, and ordering its rows to suit."""
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from datamodules.clock import YEAR
 from datamodules.errors import UsageError
 from datamodules.goal import Goal
 from datamodules.logs.rows import LogRows
-from datamodules.options import TIE_BREAKER, DataOptions
+from datamodules.options import TIE_BREAKER, USER, DataOptions
 from datamodules.steps import neutral_order, opens_step
 from datamodules.tables.column_roles import Roles
 from datamodules.tables.time_scales import read_duration
@@ -48,6 +49,7 @@ def choose_goal(rows: LogRows, roles: Roles, options: DataOptions, remembered: C
         return Choice(goal, "the rows order the events that share a time (--predict event)", predict)
     if rows.times.clock == "none":
         return Choice(goal, "there are no times, so the rows give the order", predict)
+    rows = _with_items(rows)
     n_steps = sum(int(_step_starts(rows, *piece).sum()) for piece in rows.pieces())
     if n_steps == len(rows):
         return Choice(goal, "no two events of a sequence share a time", predict)
@@ -76,11 +78,12 @@ def times_cannot_order(rows: LogRows, roles: Roles, options: DataOptions) -> boo
 
 def in_steps(rows: LogRows) -> LogRows:
     """The rows with no trace of the file's order within a step. A row without an item comes last in its own."""
+    columns = rows.columns if rows.users is None else {**rows.columns, USER: rows.users}
 
     def order_of(piece: slice, offsets: np.ndarray) -> np.ndarray:
         starts = _step_starts(rows, piece, offsets)
         items = rows.items[piece]
-        order = neutral_order(starts, rows.item_keys[items], rows.times.values[piece], pick(rows.columns, piece))
+        order = neutral_order(starts, rows.item_keys[items], rows.times.values[piece], pick(columns, piece))
         if (items < 0).any():
             order = order[np.lexsort((items[order] < 0, np.cumsum(starts)))]
         return piece.start + order
@@ -92,6 +95,12 @@ def in_steps(rows: LogRows) -> LogRows:
     for values in rows.ties[1:]:
         tie_breakers = disk.piecewise(hash64, tie_breakers, values)
     return replace(rows, columns={**rows.columns, TIE_BREAKER: tie_breakers})
+
+
+def _with_items(rows: LogRows) -> LogRows:
+    """Only some models keep the rows without an item, and the goal must not depend on the model."""
+    has_item = disk.piecewise(lambda items: items >= 0, rows.items)
+    return rows if has_item.all() else rows.take(disk.rows_where(has_item))
 
 
 def _step_starts(rows: LogRows, piece: slice, offsets: np.ndarray) -> np.ndarray:
@@ -108,6 +117,8 @@ def _window_of(predict: str | None, rows: LogRows) -> int | None:
         raise UsageError(f"--predict {predict} needs times. Name their column with --time.")
     if predict == BASKET:
         return None
+    if re.fullmatch(r"[\d.\s]+M\s*", predict):  # it would be read as minutes
+        raise UsageError(f"--predict {predict} may mean months or minutes. Write it like 90d or 3min.")
     window = read_duration("--predict", predict, rows.times)
     if not 0 < window <= MAX_WINDOW:
         raise UsageError(f"--predict {predict} must be longer than 0, and no longer than 30 years.")

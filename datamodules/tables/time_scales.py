@@ -46,7 +46,7 @@ def unit_named(word: str) -> str:
 
 def read_duration(flag: str, text: str, times: Times) -> int:
     """A flag's length of time, on the scale of the times. A bare number counts what the time column does."""
-    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-zA-Z]*)\s*", text)
+    found = re.fullmatch(r"\s*(\d{1,30}(?:\.\d+)?)\s*([a-zA-Z]*)\s*", text)
     if not found or (found[2] and unit_named(found[2]) not in DURATIONS):
         raise UsageError(f"{flag} {text} is not a length of time such as 90s, 30m, 6h or 2d.")
     if times.clock == "none":

@@ -24,6 +24,8 @@ COLUMNS = {
 
 ids = st.text(st.characters(exclude_categories=["C"]), min_size=1, max_size=5).map(str.strip).filter(bool)
 rows = st.lists(st.tuples(st.sampled_from(["1", "01", "NA", "東京"]), ids, st.integers(0, 9)), min_size=1, max_size=25)
+# A late event gives every user two times. Where most have one, a row that comes again is a return and no copy.
+rows = rows.map(lambda own: own + [(user, "last", 10) for user in sorted({user for user, _, _ in own})])
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 
 
@@ -52,7 +54,7 @@ def plainly(rows, gap=None):
 def test_any_ids_come_back_in_order_of_time_then_row(tmp_path_factory, rows, separator, encoding):
     path = tmp_path_factory.mktemp("log") / "log.csv"
     table(*rows).to_csv(path, index=False, sep=separator, encoding=encoding)
-    log = read_log(path)
+    log = read_log(path, DataOptions(predict="event"))
     assert sequences(log) == plainly(rows)
     assert log.events.keys.tolist() == sorted(keys_of(log.sequence_ids))
 
@@ -60,7 +62,7 @@ def test_any_ids_come_back_in_order_of_time_then_row(tmp_path_factory, rows, sep
 @seeded
 @given(rows, st.integers(0, 4))
 def test_trips_are_cut_at_longer_pauses(rows, gap):
-    log = read_log(table(*rows), DataOptions(session_gap=str(gap)))
+    log = read_log(table(*rows), DataOptions(session_gap=str(gap), predict="event"))
     assert sequences(log) == plainly(rows, gap)
     assert log.events.schema.trips
     assert log.events.traits[USER].tolist() == keys_of([name.rpartition("_")[0] for name in log.sequence_ids]).tolist()

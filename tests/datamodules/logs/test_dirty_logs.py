@@ -132,7 +132,7 @@ def test_one_sequence_does_not_decide_on_repeats(with_bot, split):
 
 
 def test_one_sequence_does_not_move_the_cut(with_bot):
-    clean, dirty = (split_by_time(read_log(frame).events, 0) for frame in (FRAME, with_bot))
+    clean, dirty = (split_by_time(read_log(frame).events) for frame in (FRAME, with_bot))
     assert dirty.visible.fingerprint == clean.visible.fingerprint
 
 

@@ -154,9 +154,18 @@ def assert_is(log, frame):
     expected = frame.sort_values("timestamp", kind="stable").groupby(frame["user_id"].astype(str))
     assert sorted(log.sequence_ids) == sorted(expected.groups)
     expected = pd.concat([expected.get_group(name) for name in log.sequence_ids])
-    assert log.vocabulary.ids[log.events.items].tolist() == expected["item_id"].tolist()
-    assert log.events.times.tolist() == [moment.value for moment in expected["timestamp"]]
-    assert log.events.columns["price"].tolist() == expected["price"].tolist()
+    events = log.events
+    assert events.times.tolist() == [moment.value for moment in expected["timestamp"]]
+    # The events of a step have no order.
+    found = zip(
+        log.sequence_ids[events.owners],
+        events.times,
+        log.vocabulary.ids[events.items],
+        events.columns["price"],
+        strict=True,
+    )
+    written = zip(expected["user_id"].astype(str), events.times, expected["item_id"], expected["price"], strict=True)
+    assert sorted(found) == sorted(written)
     assert log.events.fingerprint == read_log(frame, columns=PRICE).events.fingerprint
 
 
