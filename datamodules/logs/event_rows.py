@@ -7,8 +7,8 @@ from functools import cached_property
 import pandas as pd
 
 from datamodules.options import DataOptions
-from datamodules.tables.column_roles import Roles
-from datamodules.tables.conditions import Filter
+from datamodules.tables.column_roles import Roles, find
+from datamodules.tables.conditions import Filter, target_names
 from datamodules.tables.nested import exploded, matches_lengths, split_lists
 from datamodules.tables.table import HEAD_SIZE, Table
 from datamodules.tables.times import holds_dates
@@ -91,6 +91,12 @@ class EventRows:
         return lists
 
     @cached_property
+    def _gapless(self) -> list[str]:
+        """The columns whose lists need a value for each item. A gap in one of `--target` would hide targets."""
+        marks = filter(None, [self.options.weight, *target_names(self.options)])
+        return [*self.roles.names, *filter(None, (find(self.table.columns, name) for name in marks))]
+
+    @cached_property
     def _events_each(self) -> int:
         """About how many events a row holds."""
         head = self.table.head.head(LIST_ROWS)
@@ -103,5 +109,5 @@ class EventRows:
         lists = {name: separator for name, separator in self._lists.items() if name in piece}
         split = {name: split_lists(piece[name], separator) for name, separator in lists.items() if separator}
         item, *others = lists
-        rows, positions = exploded(piece.assign(**split), item, others, required=self.roles.names)
+        rows, positions = exploded(piece.assign(**split), item, others, required=self._gapless)
         return rows.assign(**{IN_LIST: positions})

@@ -6,17 +6,18 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import pandas as pd
 
-from datamodules.errors import UsageError
+from datamodules.errors import UsageError, unknown
 from datamodules.events import Schema
 from datamodules.logs.event_rows import EventRows
 from datamodules.options import IS_TARGET, TYPE, WEIGHT, DataOptions
 from datamodules.tables.column_roles import NO_COLUMN, find, need, normalised
-from datamodules.tables.conditions import Condition, Filter
-from datamodules.tables.values import bad_cell, holds_lists, labels, numbers
+from datamodules.tables.conditions import Filter, target_names
+from datamodules.tables.values import TRUTHS, Labels, bad_cell, holds_lists, labels, numbers, texts
 
 KINDS = ("event", "action", "behavior", "behaviour", "interaction", "activity")
 TYPES = (*(kind + ending for ending in ("type", "name", "") for kind in KINDS), "btag", "type")
 """The usual names of the type's column, as `normalised` spells them, and the likeliest first."""
+LIST_MARKS = ("types", "weights", "targets")
 MAX_TYPES = 32
 MAX_WEIGHT = 1e12
 MOST_SHOWN = 8
@@ -32,6 +33,8 @@ class Marks:
         self._weight = need(columns, options.weight, "--weight") if options.weight else None
         self._type = _type_column(events, is_queries)
         self._type_counts = Counter[str]()
+        self._has_untyped = False
+        self._has_weight = False
         self._events = events
         self._remembered = remembered
         self._is_queries = is_queries
@@ -43,13 +46,16 @@ class Marks:
 
     @property
     def types(self) -> tuple[str, ...]:
-        """The types that were met. In a log to learn from, a single one tells nothing and many are no types."""
+        """The types that were met. In a log to learn from, one for all events tells nothing and many are no types."""
         names = tuple(sorted(self._type_counts))
-        return names if self._is_queries or 1 < len(names) <= MAX_TYPES else ()
+        tell_apart = len(names) > 1 or self._has_untyped
+        return names if self._is_queries or (tell_apart and len(names) <= MAX_TYPES) else ()
 
     @property
     def type_flag(self) -> str | None:
         """The --type that reads them again."""
+        if self._events.options.type == NO_COLUMN:
+            return NO_COLUMN
         return self._type if self.types else None
 
     def of(self, piece: pd.DataFrame, happened: np.ndarray) -> dict[str, np.ndarray]:
@@ -58,22 +64,30 @@ class Marks:
         if self._type:
             found = labels(piece[self._type])
             marks[TYPE] = found.keys()
-            if len(self._type_counts) <= MAX_TYPES:
-                counts = np.bincount(found.codes[found.codes >= 0]).tolist()
-                self._type_counts.update(dict(zip(found.texts, counts, strict=True)))
+            self._count_types(Labels(found.codes[happened], found.texts))
         if self._weight:
+            advice = f" --where '{self._weight}>0' drops such rows."
             marks[WEIGHT] = np.zeros(len(piece), np.float32)
-            marks[WEIGHT][happened] = read_weights(piece[self._weight][happened], self._events.options)
+            marks[WEIGHT][happened] = read_weights(piece[self._weight][happened], self._events.options, advice)
+            self._has_weight |= bool(marks[WEIGHT].any())
         if self.target.conditions:
             marks[IS_TARGET] = self.target.met_by(piece)
         return marks
 
     def conclude(self) -> list[str]:
         """Notes on the types and the targets. Histories to continue need hold no target."""
+        if self._weight and not self._has_weight and not self._is_queries:
+            raise UsageError(f"Every weight in {self._weight!r} is 0, so there is nothing to learn. Is --weight right?")
         notes = [] if self._is_queries or not self._type else self._notes_on_types()
         if "target" not in self._remembered:
             notes += self.target.conclude(self._events.head, each_must_match=True, verb="The targets are")
         return notes
+
+    def _count_types(self, types: Labels) -> None:
+        self._has_untyped |= bool((types.codes < 0).any())
+        if len(self._type_counts) <= MAX_TYPES:
+            codes, counts = np.unique(types.codes[types.codes >= 0], return_counts=True)
+            self._type_counts.update(dict(zip(types.texts[codes], counts.tolist(), strict=True)))
 
     def _notes_on_types(self) -> list[str]:
         counts = self._type_counts
@@ -87,12 +101,11 @@ class Marks:
         return [f"{self._type!r} is the type of event: {listing(counts)}.{advice}"]
 
 
-def read_weights(column: pd.Series, options: DataOptions) -> np.ndarray:
+def read_weights(column: pd.Series, options: DataOptions, advice: str = "") -> np.ndarray:
     weights = numbers(column, options.decimal)
     is_valid = (weights >= 0) & (weights <= MAX_WEIGHT)
     if not is_valid.all():
-        advice = f"--where '{column.name}>0' drops such rows."
-        raise bad_cell(column, ~is_valid, f"is no weight, which is a number from 0 to {MAX_WEIGHT:g}. {advice}")
+        raise bad_cell(column, ~is_valid, f"is no weight, which is a number from 0 to {MAX_WEIGHT:g}.{advice}")
     return weights.astype(np.float32)
 
 
@@ -101,16 +114,19 @@ def marks_of_lists(given: Mapping[str, pd.Series], schema: Schema, options: Data
 
     Where the run's targets go by the type alone, the types tell which events are targets.
     """
+    for name in given:
+        if name not in LIST_MARKS:
+            raise unknown("mark", name, LIST_MARKS)
     marks = {}
     if "types" in given and options.type and schema.types:
         marks[TYPE] = labels(given["types"]).keys()
-        if options.target and all(find([options.type], Condition.parse(text).column) for text in options.target):
+        if options.target and all(find([options.type], name) for name in target_names(options)):
             target = Filter("--target", options.target, [options.type], (), options)
             marks[IS_TARGET] = target.met_by(given["types"].to_frame(options.type))
     if "weights" in given and options.weight:
         marks[WEIGHT] = read_weights(given["weights"], options)
     if "targets" in given and options.target:
-        marks[IS_TARGET] = given["targets"].to_numpy(bool)
+        marks[IS_TARGET] = _read_truths(given["targets"])
     return marks
 
 
@@ -121,6 +137,14 @@ def listing(counts: Counter[str]) -> str:
     return ", ".join(shown) + more
 
 
+def _read_truths(column: pd.Series) -> np.ndarray:
+    written = texts(column).str.lower().replace(TRUTHS)
+    is_valid = written.isin(["0", "1"])
+    if not is_valid.all():
+        raise bad_cell(column, ~is_valid, "is neither true nor false.")
+    return (written == "1").to_numpy(bool)
+
+
 def _type_column(events: EventRows, is_queries: bool) -> str | None:
     """The one that --type names, or else the one with the likeliest usual name. A run's queries are not guessed at."""
     flag = events.options.type
@@ -129,4 +153,5 @@ def _type_column(events: EventRows, is_queries: bool) -> str | None:
     head = events.head
     free = head.columns.drop_duplicates(keep=False).difference(events.roles.names)
     usual = [name for name in free if normalised(name) in TYPES and not holds_lists(head[name])]
+    usual = [name for name in usual if events.table.has_everywhere(name)]
     return None if is_queries else min(usual, key=lambda name: TYPES.index(normalised(name)), default=None)

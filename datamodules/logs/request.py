@@ -10,7 +10,7 @@ from typing import Any
 from datamodules.logs.log import SYNTHETIC_MARKER, SYNTHETIC_TRIPS
 from datamodules.options import CONDITION_FLAGS, Column, DataOptions
 from datamodules.tables.column_roles import NO_COLUMN, USERS, USUAL, find, flagged, names_in, time_names
-from datamodules.tables.conditions import Condition
+from datamodules.tables.conditions import Condition, target_names
 from datamodules.tables.nested import with_fields
 from datamodules.tables.sequence_lines import check_no_table
 from datamodules.tables.sources import DataSource, label_of, paths_of
@@ -69,7 +69,8 @@ class LogRequest:
         header_words = USUAL if by_number else [*USUAL, *names]
         with about(self.label):
             opening = open_table(self.source, header_words, lines=self.is_queries or not by_number, by_number=by_number)
-            table = Table([with_fields(part, names) for part in self.resources.enter_context(opening).parts])
+            fields = [*names, *target_names(self.options)]
+            table = Table([with_fields(part, fields) for part in self.resources.enter_context(opening).parts])
             if table.numbered and not by_number:
                 advice = "Name the columns with --sequence, --item and --time, by number if there is no header."
                 raise table.no_header(advice)

@@ -170,5 +170,10 @@ class Filter:
         return [f"{verb} {self._n_kept:,} of {self._n_rows:,} rows by {flags}.{remark}"]
 
 
+def target_names(options: DataOptions) -> list[str]:
+    """The columns of `--target`, as the flag spells them."""
+    return [Condition.parse(text, "--target").column for text in options.target]
+
+
 def _as_numbers(written: pd.Series, decimal: str | None) -> pd.Series | None:
     return try_numbers(written.str.lower().replace(TRUTHS), decimal)

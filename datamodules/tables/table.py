@@ -94,6 +94,10 @@ class Table:
         """These columns, or all, whole in memory."""
         return _stacked(list(self.pieces(self.columns if names is None else names)))
 
+    def has_everywhere(self, name: str) -> bool:
+        """Whether every file has this column."""
+        return all(_positions(part, [name]) != [None] for part in self.parts)
+
     def require(self, names: Collection[str]) -> None:
         """Refuses a table in which some file lacks one of these columns."""
         for part in self.parts:

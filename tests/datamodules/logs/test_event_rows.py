@@ -45,13 +45,14 @@ def test_the_fields_of_a_record_are_columns(tmp_path, form):
     records = [
         {"session": {"id": name}, "about": {"sku": item}, "ts": time} for name, item, time, _ in FRAME.to_numpy()
     ]
-    assert fingerprint(SAVERS[form](pd.DataFrame(records), tmp_path / "log"), item="about.sku") == fingerprint(FRAME)
+    source = SAVERS[form](pd.DataFrame(records), tmp_path / "log")
+    assert fingerprint(source, item="about.sku") == fingerprint(FRAME, type="none")
 
 
 @pytest.mark.parametrize("write", [" ".join, ",".join, "|".join, "; ".join, str, lambda items: str(np.array(items))])
 def test_lists_written_as_text(tmp_path, write):
     LISTS[["session_id"]].assign(item_id=LISTS["item_id"].map(write)).to_csv(tmp_path / "log", index=False)
-    assert fingerprint(tmp_path / "log") == fingerprint(FRAME, time="none")
+    assert fingerprint(tmp_path / "log") == fingerprint(FRAME, time="none", type="none")
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def test_padding_is_no_item():
     padded = LISTS[["session_id"]].assign(item_id=[[*items, *["0"] * (40 - len(items))] for items in LISTS["item_id"]])
     with pytest.raises(UsageError, match="--where 'item_id!=0'"):
         read_log(padded)
-    assert fingerprint(padded, where=["item_id!=0"]) == fingerprint(FRAME, time="none")
+    assert fingerprint(padded, where=["item_id!=0"]) == fingerprint(FRAME, time="none", type="none")
 
 
 def test_a_plain_item_column_beats_a_list_of_records():
@@ -126,4 +127,9 @@ def test_coordinates_are_not_split_unasked():
 
 
 def test_an_unused_list_may_have_gaps():
-    assert fingerprint(LISTS.assign(type=[*LISTS["type"][:-1], ["view"]])) == fingerprint(FRAME)
+    assert fingerprint(LISTS.assign(page=[*LISTS["type"][:-1], ["view"]])) == fingerprint(FRAME)
+
+
+def test_a_list_of_types_with_gaps_gives_its_row_no_types():
+    untyped = FRAME.assign(type=FRAME["type"].mask(FRAME["session_id"] == LISTS["session_id"].iloc[-1]))
+    assert fingerprint(LISTS.assign(type=[*LISTS["type"][:-1], ["view"]])) == fingerprint(untyped)
