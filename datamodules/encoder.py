@@ -176,13 +176,16 @@ class Encoder:
         return fields
 
     def _encoded(self, items: np.ndarray, raw: Arrays, sets: StepSets | None) -> Encoded:
-        """A step has the mean of its events' numbers, and the categories of one of them."""
+        """A step has the mean of its events' numbers. Its categories, and all that is known before it, are its first's.
+
+        A query's coming step is one event. A mean of positions would also tell how large the step to predict is.
+        """
         features = {}
         for feature in self.shape.features:
             values = disk.piecewise(partial(self._inputs, feature), raw[feature.name])
             if sets:
-                are_numbers = feature.kind in ("numeric", "vector")
-                values = sets.means(values) if are_numbers else disk.taken(values, sets.bounds[:-1])
+                is_averaged = feature.kind in ("numeric", "vector") and not feature.known
+                values = sets.means(values) if is_averaged else disk.taken(values, sets.bounds[:-1])
             features[feature.name] = values
         return Encoded(disk.taken(self.tokens, items), features, sets)
 
