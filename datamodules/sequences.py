@@ -29,7 +29,7 @@ class Step(NamedTuple):
 
     batch: Batch
     targets: Tensor
-    """A row of tokens for each slot to predict, in a random order. A short one is padded with one of its own."""
+    """A row of tokens for each slot to predict, in the order of a draw. A short one is padded with its first."""
     shares: Tensor
     """Each target's share of its row's loss."""
     importances: Tensor | None
@@ -166,9 +166,9 @@ class SequenceDataModule(LightningDataModule):
             drawn = Drawn(rows.steps.reshape(-1, 1), ones[:, None], ones > 0, ones)
         tokens = self.encoded.tokens[drawn.rows]
         weights = drawn.weights * (tokens < self.shape.n_trained)
-        any_target = np.take_along_axis(tokens, (weights > 0).argmax(axis=1, keepdims=True), axis=1)
-        tokens = np.where(weights > 0, tokens, any_target)
         shares = weights / weights.sum(axis=1, keepdims=True).clip(min=1e-30)
+        if tokens.shape[1] > 1:
+            tokens, shares = _drawn_by_share(tokens, shares, random)
         by_slot = (tokens, shares, drawn.is_goal, drawn.importances)
         return _Targets(*(values.reshape(*shape, *values.shape[1:]) for values in by_slot))
 
@@ -245,6 +245,20 @@ def inclusion_probabilities(weights: np.ndarray, size: int) -> np.ndarray:
             return probabilities
         certain |= probabilities >= 1
     return np.ones(len(weights))
+
+
+def _drawn_by_share(
+    tokens: np.ndarray, shares: np.ndarray, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row in the order of a draw by its shares, as lookahead and the multi-stage head take only its first.
+
+    A token without a share is replaced by that first one.
+    """
+    arrivals = random.exponential(size=shares.shape) / shares.clip(min=1e-30)
+    order = np.argsort(arrivals, axis=1)
+    tokens = np.take_along_axis(tokens, order, axis=1)
+    shares = np.take_along_axis(shares, order, axis=1)
+    return np.where(shares > 0, tokens, tokens[:, :1]), shares
 
 
 def _surplus(count: int) -> int:
