@@ -32,7 +32,8 @@ class Members(NamedTuple):
 class Earlier(NamedTuple):
     """For each slot to predict, a row of the events that it and the slots before it show, newest first."""
 
-    tokens: Tensor
+    places: Tensor
+    """In `Batch.event_tokens`."""
     lags: Tensor
     """How many slots back each stands."""
     shares: Tensor
@@ -56,6 +57,11 @@ class Batch(NamedTuple):
     is_goal: Tensor | None = None
     """For each slot to predict: whether it is asked for targets, and not for evidence. None means all."""
 
+    @property
+    def event_tokens(self) -> Tensor:
+        """The item token of each event that the slots show."""
+        return self.tokens.flatten() if self.members is None else self.members.tokens
+
     def visible(self, causal: bool) -> Tensor:
         """The attention mask, rows x slots x slots: whether a slot may look at another."""
         columns = torch.arange(self.positions.shape[1], device=self.positions.device)
@@ -73,7 +79,7 @@ class Batch(NamedTuple):
         """The events within `lags(count)`. Of sets it takes the latest MAX_EVENTS_IN_REACH."""
         slots, exists = self.lags(count)
         if self.members is None:
-            return Earlier(self.tokens.flatten()[slots], (self.slots[:, None] - slots) * exists, exists.float())
+            return Earlier(slots, torch.arange(count, device=slots.device).expand_as(slots), exists.float())
         members = self.members
         stops = members.bounds[self.slots + 1]
         firsts = members.bounds[self.slots + 1 - exists.sum(dim=1)]
@@ -82,7 +88,7 @@ class Batch(NamedTuple):
         exists = places >= firsts[:, None]
         places = places * exists
         lags = (self.slots[:, None] - members.slots[places]) * exists
-        return Earlier(members.tokens[places], lags, members.shares[places] * exists)
+        return Earlier(places, lags, members.shares[places] * exists)
 
 
 def make_batch(encoder: Encoder, encoded: Encoded, rows: PackedRows, predicted: np.ndarray) -> Batch:

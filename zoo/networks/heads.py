@@ -97,9 +97,11 @@ class SoftmaxHead(nn.Module):
 
         Those items will never be recommended, so they are left out of the softmax.
         """
-        tokens, _, shares = step.batch.earlier(step.batch.tokens.shape[1])
-        exists = (shares > 0) & (tokens < self.shape.n_trained)
-        return torch.where(exists, self.columns(step, tokens), target_columns[:, None])
+        tokens = step.batch.event_tokens
+        columns = self.columns(step, tokens)  # once for each event, and not for each row that it is in
+        places, _, shares = step.batch.earlier(step.batch.tokens.shape[1])
+        exists = (shares > 0) & (tokens < self.shape.n_trained)[places]
+        return torch.where(exists, columns[places], target_columns[:, None])
 
     def table(self) -> Tensor:
         """The vectors of all items that can be recommended."""
@@ -219,7 +221,8 @@ class RepeatHead(nn.Module):
 
     def _shares(self, sessions: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Each session's split of the probability: the main head's share, the recent events' tokens, and theirs."""
-        tokens, lags, within_step = batch.earlier(self.lags)
+        places, lags, within_step = batch.earlier(self.lags)
+        tokens = batch.event_tokens[places]
         logits = self.gate(sessions).float().gather(1, lags) + within_step.log()
         logits = logits.masked_fill((within_step == 0) | (tokens >= self.shape.n_classes), LEFT_OUT)
         shares = nn.functional.pad(logits, (1, 0)).softmax(dim=1)
