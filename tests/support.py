@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from datamodules.options import Options
+from datamodules.options import DataOptions, Options
 from datamodules.validation.metrics import Metric
 from nextstop.engine.context import FitContext
 from nextstop.engine.job import Job
@@ -19,6 +19,8 @@ from zoo.store import Store
 
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, str(ROOT / "cli.py")]
+PURCHASES = DataOptions(target=["event=purchase"], weight="quantity")
+"""Reads `baskets` with everything that a goal can have but a window."""
 SMALL = {"width": 16, "hidden": 32, "layers": 1, "size": 1, "trees": 8, "samples": 2, "max_epochs": 3, "rare": 0}
 
 

@@ -45,17 +45,19 @@ def correlation(first: Ranking, second: Ranking) -> float:
 def calibration_of(ranking: Ranking, targets: Ragged) -> Calibration:
     """A map from scores to probabilities, by isotonic regression of hits on scores.
 
-    It is interpolated between its knots, so that it keeps a list's order.
+    It is interpolated between its knots, so that it keeps a list's order. A set of targets shares one probability,
+    as in a network's softmax: otherwise a calibrated model would outweigh a network by the size of the sets.
     """
     from scipy.optimize import isotonic_regression
 
     items, scores = _first_queries(ranking)
     listed = items != NO_ITEM
-    hit_scores = scores[hits_among(items, targets.take(slice(MAX_VALIDATION_QUERIES)))]
+    targets = targets.take(slice(MAX_VALIDATION_QUERIES))
+    hit_scores = scores[hits_among(items, targets)]
     scores = np.sort(scores[listed]).astype(float)
 
     starts, sizes, hit_rates = _binned_hit_rates(scores, hit_scores)
-    fit = isotonic_regression(hit_rates, weights=sizes)
+    fit = isotonic_regression(hit_rates / targets.sizes.mean(), weights=sizes)
     first_bins = fit.blocks[:-1]  # of each run of bins that the regression pooled
     centres = np.add.reduceat(scores, starts[first_bins]) / fit.weights
 

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 
 import nextstop
+from datamodules.utils.ragged import Ragged
 from datamodules.vocabulary import NO_ITEM
-from ranking.blends.weights import calibrated, calibration_of, learn_weights, look_up, weighted_sum
-from tests.support import clicks, command
+from ranking.blends.config import BlendConfig
+from ranking.blends.weights import calibrated, calibration_of, learn_mix, learn_weights, look_up, weighted_sum
+from tests.support import baskets, clicks, command
 from zoo.topk import Ranking
 
 FRAME = clicks()
@@ -25,10 +27,33 @@ def test_weights_and_calibration_recover_the_truth():
     probabilities = random.dirichlet(np.full(8, 0.3), (2, 8000))
     truth = 0.75 * probabilities[0] + 0.25 * probabilities[1]
     targets, items = random.multinomial(1, truth).argmax(axis=1), np.tile(np.arange(8, dtype=np.int32), (8000, 1))
-    weights = learn_weights([Ranking(items, part.astype(np.float32)) for part in probabilities], targets, evenness=0)
+    weights = learn_weights(probabilities[:, np.arange(8000), targets].T, evenness=0)
     assert weights == pytest.approx([0.75, 0.25], abs=0.03)
     bent = Ranking(items, (40 * truth**2 - 3).astype(np.float32))
-    assert np.abs(calibrated(bent, calibration_of(bent, targets)).scores - truth).mean() < 0.02
+    assert np.abs(calibrated(bent, calibration_of(bent, Ragged.singles(targets))).scores - truth).mean() < 0.02
+
+
+@pytest.mark.parametrize("to_calibrate", [[], ["poor"]])
+def test_with_sets_a_calibrated_model_gets_no_more_than_its_share(to_calibrate):
+    random = np.random.default_rng(0)
+    good, poor = random.dirichlet(np.full(150, 1.0), (2, 2000)).astype(np.float32)
+    arrivals = random.exponential(size=good.shape) / (0.8 * good + 0.2 * poor)
+    sizes = random.integers(1, 8, len(good))
+    targets = Ragged.of(np.argsort(arrivals)[np.arange(150) < sizes[:, None]], sizes)
+    items = np.tile(np.arange(150, dtype=np.int32), (len(good), 1))
+    lists = {"good": Ranking(items, good), "poor": Ranking(items, poor)}
+    config = BlendConfig(members={name: {"kind": "popularity"} for name in lists}, evenness=0)
+    weights, _ = learn_mix(lists, targets, np.arange(1, 2000, 2), to_calibrate, config)
+    assert weights["good"] == pytest.approx(0.8, abs=0.07)
+
+
+def test_finished_runs_on_baskets_blend(tmp_path):
+    good, poor = (
+        nextstop.fit(name, baskets(), out=tmp_path / name, quiet=True) for name in ("buy_again", "popularity")
+    )
+    both = nextstop.blend([good.path, poor.path], tmp_path / "both")
+    assert both.metrics["facts"]["weights"]["buy_again"] > 0.6
+    assert both.metrics["ndcg@10"] > 0.9 * good.metrics["ndcg@10"]
 
 
 def test_a_blend_of_a_bag_shows_each_model_alone_bagged_and_blended(tmp_path):
