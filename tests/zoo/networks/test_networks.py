@@ -53,7 +53,7 @@ def test_later_events_and_other_windows_do_not_alter_a_causal_output(name):
     network = build_network(config, data.shape).eval()
     windows = Windows.tiling(TRIPS.offsets[:20] + 1, TRIPS.offsets[1:21], 50)
     rows = Packing.of(windows.lengths).fill(windows)
-    watched = (rows.events >= TRIPS.offsets[5]) & (rows.events <= TRIPS.offsets[5] + 2)
+    watched = (rows.steps >= TRIPS.offsets[5]) & (rows.steps <= TRIPS.offsets[5] + 2)
 
     def outputs(kept):
         tokens = np.where(kept, data.encoded.tokens, 0)
