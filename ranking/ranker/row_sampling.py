@@ -132,10 +132,9 @@ class RowSampler:
         candidates.items[probabilities == 0] = NO_ITEM
         # The targets are in every sample, and the negatives are dealt to the samples in turn.
         negative_numbers = np.arange(drawn.shape[1]) - is_target.sum(axis=1, keepdims=True)
+        samples = np.where(negative_numbers < 0, EVERY_SAMPLE, negative_numbers % sampling.samples)
         by_cell = {
-            "samples": np.where(negative_numbers < 0, EVERY_SAMPLE, negative_numbers % sampling.samples).astype(
-                np.int32
-            ),
+            "samples": samples.astype(np.int32),
             "starts": np.broadcast_to(np.arange(drawn.shape[1]) == 0, drawn.shape),
             "logit_offsets": -np.log(np.where(probabilities > 0, probabilities, 1).astype(np.float32)),
             "weights": weights[:, None].astype(np.float32),

@@ -10,7 +10,8 @@ from datamodules.contests.kdd.clicks import read_kdd
 from datamodules.contests.kdd.phases import split_clicks
 from datamodules.errors import UsageError
 from datamodules.events import Events, Queries
-from datamodules.validation.metrics import Metric
+from datamodules.reading import read_log
+from datamodules.validation.metrics import Metric, hits_among
 from datamodules.validation.splits import split_last
 from datamodules.validation.time_split import split_by_time
 from nextstop.specs import load_spec, with_overrides
@@ -18,13 +19,15 @@ from ranking.blends.models import mean_of
 from ranking.blends.weights import calibrated
 from ranking.features.registry import FEATURES, feature
 from ranking.ranker.config import RankerConfig
+from ranking.ranker.row_sampling import RowSampler
 from ranking.ranker.training import fit_inner_stage
 from tests.generated import ring_events, write_kdd_folder
-from tests.support import context_in, shrunk
+from tests.support import PURCHASES, baskets, context_in, shrunk
 from zoo.budget import Budget
 from zoo.store import Store
 
 FOLD = split_last(ring_events())
+BASKETS = split_last(read_log(baskets(), PURCHASES).events)
 PLAIN = RankerConfig(
     sources={"cf": {"model": {"kind": "item_cf", "backward": 1.0}, "candidates": 30}},
     features={"sources": True, "co_occurrence": True, "timing": True},
@@ -56,6 +59,37 @@ def test_every_objective_learns_the_direction_that_its_source_ignores(library, o
     assert min(ndcg(model), ndcg(model, FOLD.held_out.queries.bare())) > ndcg(model.members()["cf"]) + 0.03
     assert sum(model.state.importances.values()) == pytest.approx(1)
     assert model.prefers() == {"time", "coming.time"} and not model.needs()
+
+
+@pytest.mark.parametrize("objective", ["binary", "softmax", "lambdarank"])
+@pytest.mark.parametrize("library", ["catboost", "lightgbm"])
+def test_every_objective_learns_from_sets_what_is_bought_again(library, objective, tmp_path):
+    overrides = {"boosters.trees.library": library, "boosters.trees.objective": objective, "features.habit": True}
+    overrides |= {"sampling.samples": 2, "sampling.negatives": 8, "sources.cf.model": {"kind": "popularity"}}
+    config = with_overrides(PLAIN, overrides | {"sources.cf.candidates": 60})
+    model = context_in(tmp_path, repeats=True).fit("ranker", config, BASKETS.visible)
+    items = model.top_k(BASKETS.held_out.queries, 6).items
+    assert Metric("recall", 6).of(items, BASKETS.held_out.targets) > 0.45  # chance is 0.1
+
+
+def test_each_sample_has_all_of_a_querys_retrieved_targets_and_negatives_of_its_own(tmp_path):
+    context, held_out = context_in(tmp_path, repeats=True), BASKETS.held_out
+    config = with_overrides(PLAIN, {"sampling.samples": 3, "sampling.negatives": 4})
+    model = context.fit("ranker", config, BASKETS.visible)
+    pipeline = model.boosted.pipeline
+    rows, _ = RowSampler(pipeline, model.state.median_degrees, context).sample(
+        held_out, np.random.default_rng(0), Budget()
+    )
+    items = pipeline.retrieval.unite(held_out.queries, pipeline.retrieval.propose(held_out.queries), model.catalogue)
+    n_found = hits_among(items, held_out.targets).sum(axis=1)
+    n_asked, n_found = held_out.targets.sizes[n_found > 0], n_found[n_found > 0]
+    assert n_found.max() > 2 and (n_asked > n_found).any()
+    for sample in map(rows.sample, range(3)):
+        starts, sizes = sample.bounds[:-1], np.diff(sample.bounds)
+        np.testing.assert_array_equal(sizes, n_found + np.ceil(4 * np.sqrt(n_found)))
+        np.testing.assert_array_equal(sample.labels, np.arange(len(sample)) < (starts + n_found).repeat(sizes))
+        ideal_gains = np.cumsum(1 / np.log2(np.arange(2, 12)))[n_asked - 1]
+        np.testing.assert_allclose(sample.weights, (1 / ideal_gains).repeat(sizes), rtol=1e-6)
 
 
 def test_other_boosters_reuse_the_sources_and_the_rows(tmp_path):
@@ -121,7 +155,7 @@ def test_fold_models_of_which_some_gave_way_are_mixed_on_one_scale(tmp_path):
     mean = mean_of(models, [FOLD, FOLD], FOLD.visible.counts)
     for name, model in mean.parts.items():
         ranking = calibrated(model.top_k(FOLD.held_out.queries, 10), mean.state.calibrations[name])
-        hits = ranking.items == FOLD.held_out.targets[:, None]
+        hits = ranking.items == FOLD.held_out.targets.values[:, None]
         assert ranking.scores.sum() == pytest.approx(hits.sum(), rel=0.15)
 
 
@@ -171,14 +205,14 @@ def test_a_mistake_in_the_spec_is_named(overrides, message, tmp_path):
 
 def test_under_the_time_split_no_event_from_a_querys_time_on_changes_its_scores(tmp_path):
     events, config = ring_events(n_sequences=400), shrunk(load_spec("debias_ranker").config)
-    held_out = split_by_time(events, 0).held_out
+    held_out = split_by_time(events).held_out
     earliest = held_out.queries.coming["time"].argmin()
     later = events.times >= held_out.queries.coming["time"][earliest]
     changed = replace(events, items=np.where(later, events.items[::-1], events.items), times=events.times + 999 * later)
     changed.times[events.times == held_out.queries.coming["time"][earliest]] -= 999
     rankings = []
     for name, log in (("one", events), ("other", changed)):
-        fold = split_by_time(log, 0)
+        fold = split_by_time(log)
         model = context_in(tmp_path / name, split="time").fit("ranker", config, fold.visible)
         rankings.append(model.top_k(fold.held_out.queries.take([earliest]), 50))
     assert model.state.fallback is None
@@ -188,14 +222,14 @@ def test_under_the_time_split_no_event_from_a_querys_time_on_changes_its_scores(
 def test_a_held_out_click_leaves_no_trace_in_what_is_visible(kdd_folder):
     events = read_kdd(kdd_folder).events
     fold, targets = split_clicks(events), np.full(events.n_sequences, -1)
-    targets[np.searchsorted(events.keys, fold.held_out.queries.history.keys)] = fold.held_out.targets
+    targets[np.searchsorted(events.keys, fold.held_out.queries.history.keys)] = fold.held_out.targets.values
     unclicked = np.flatnonzero(events.counts == 0)[0]
     other = split_clicks(
         replace(
             events, items=np.where(events.items == targets[events.owners], unclicked, events.items).astype(np.int32)
         )
     )
-    assert (other.held_out.targets == unclicked).all()
+    assert (other.held_out.targets.values == unclicked).all()
     assert other.visible.fingerprint == fold.visible.fingerprint
     assert other.held_out.queries.history.fingerprint == fold.held_out.queries.history.fingerprint
 
@@ -206,9 +240,9 @@ def test_in_a_contest_each_phase_has_the_median_degree_of_its_own_targets(kdd_fo
     visible, held_out = inner.pipeline.archive.events, inner.queries.remaining
     for phase in (0, 7):
         lines = [visible.items[visible.columns["phases"] >> earlier & 1 == 1] for earlier in range(phase + 1)]
-        degrees = np.bincount(np.concatenate(lines))[held_out.targets[held_out.queries.coming["phase"] == phase]]
+        degrees = np.bincount(np.concatenate(lines))[held_out.targets.values[held_out.queries.coming["phase"] == phase]]
         assert inner.medians[phase] == statistics.median_high(degrees)
-    assert inner.medians[-1] == statistics.median_high(visible.counts[held_out.targets])
+    assert inner.medians[-1] == statistics.median_high(visible.counts[held_out.targets.values])
 
 
 def test_the_contest_spec_goes_from_the_official_folder_to_fifty_items_a_query(kdd_folder, tmp_path):
