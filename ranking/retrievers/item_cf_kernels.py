@@ -99,10 +99,17 @@ def _fill(index: Occurrences, weights: _Factors, spaces: _Spaces, start: int, st
         for place in range(index.starts[item], index.starts[item + 1]):
             row = index.rows[place]
             owner = index.owners[place]
-            low, high = rows_around(index.steps, row, index.offsets[owner], index.offsets[owner + 1], window, window)
+            first, end = index.offsets[owner], index.offsets[owner + 1]
+            if len(index.steps):
+                low, high = rows_around(index.steps, row, first, end, window, window)
+            else:
+                low, high = max(row - window, first), min(row + window + 1, end)
+            if len(index.strengths):
+                by_step = pair_weights(index.steps, index.strengths, row, low, high, weights.by_step, room)
+            else:
+                by_step = weights.by_step[low - row + window :]  # from the step that leads to `low`
             time = index.times[row]
             times = index.times[low:high]
-            by_step = pair_weights(index.steps, index.strengths, row, low, high, weights.by_step, room)
             for other in range(len(times)):
                 gap = np.float32(abs(times[other] - time))
                 closeness = np.reciprocal(np.float32(1) + gap * weights.time_rate)

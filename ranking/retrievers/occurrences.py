@@ -59,7 +59,7 @@ def most_neighbours(events: Events, before: int, after: int) -> np.ndarray:
         before, after = max(before, MAX_EVENTS_IN_REACH), max(after, MAX_EVENTS_IN_REACH)
     bounds = np.zeros(events.n_items, np.int64)
     for piece in events.pieces():
-        np.add.at(bounds, piece.items, np.minimum(piece.positions, before) + np.minimum(piece.ages, after))
+        _add_reaches(piece.offsets, piece.items, before, after, bounds)
     return bounds
 
 
@@ -71,9 +71,10 @@ def weights_by_gap(forward: np.ndarray, backward: float, events: Events) -> np.n
 
 @kernel
 def rows_around(steps: np.ndarray, row: int, first: int, stop: int, before: int, after: int) -> tuple[int, int]:
-    """The range of rows within so many steps of `row`, whose sequence has the rows from `first` to `stop`."""
-    if not len(steps):
-        return max(row - before, first), min(row + after + 1, stop)
+    """The range of rows within so many steps of `row`, whose sequence has the rows from `first` to `stop`.
+
+    Only for an index with `steps`. Without them a call for each event would cost half as much again as the counting.
+    """
     first = max(row - max(before, MAX_EVENTS_IN_REACH), first)
     stop = min(row + max(after, MAX_EVENTS_IN_REACH) + 1, stop)
     low = first_at_least(steps, first, row, steps[row] - before)
@@ -90,10 +91,8 @@ def gap_between(steps: np.ndarray, row: int, other: int) -> int:
 def pair_weights(
     steps: np.ndarray, strengths: np.ndarray, row: int, low: int, high: int, by_gap: np.ndarray, room: np.ndarray
 ) -> np.ndarray:
-    """The weight of the pair of `row` with each row from `low` to `high`. It may be written into `room`."""
+    """Fills `room` with the weight of `row`'s pair with each row from `low` to `high`. It needs `strengths`."""
     middle = len(by_gap) // 2
-    if not len(strengths):
-        return by_gap[middle + low - row :]
     for other in range(low, high):
         room[other - low] = by_gap[middle + gap_between(steps, row, other)] * strengths[other]
     room[row - low] = 0
@@ -116,6 +115,14 @@ def _strengths(events: Events) -> np.ndarray:
     return disk.piecewise(
         lambda own, sizes: own / np.sqrt(sizes, dtype=np.float32), strengths(events), step_sizes(events)
     )
+
+
+@kernel
+def _add_reaches(offsets: np.ndarray, items: np.ndarray, before: int, after: int, bounds: np.ndarray) -> None:
+    for sequence in range(len(offsets) - 1):
+        first, stop = offsets[sequence], offsets[sequence + 1]
+        for row in range(first, stop):
+            bounds[items[row]] += min(row - first, before) + min(stop - 1 - row, after)
 
 
 @kernel

@@ -70,6 +70,7 @@ def _count(
     lows = np.empty(BLOCK, np.int64)
     highs = np.empty_like(lows)
     firsts = np.empty_like(lows)
+    middle = len(by_gap) // 2  # the gap 0
     room = room_for_pairs(by_gap)
     for item in range(start, stop):
         size = 0
@@ -78,13 +79,19 @@ def _count(
             for place, row in enumerate(rows):
                 owner = index.owners[block + place]
                 first, end = index.offsets[owner], index.offsets[owner + 1]
-                lows[place], highs[place] = rows_around(index.steps, row, first, end, before, after)
+                if len(index.steps):
+                    lows[place], highs[place] = rows_around(index.steps, row, first, end, before, after)
+                else:
+                    lows[place], highs[place] = max(row - before, first), min(row + after + 1, end)
             for place in range(len(rows)):
                 firsts[place] = index.items[lows[place]]  # only to bring each window into the cache
             for place, row in enumerate(rows):
-                near = index.items[lows[place] : highs[place]]
-                near_weights = pair_weights(index.steps, index.strengths, row, lows[place], highs[place], by_gap, room)
-                size = add_row(near, near_weights, factors[item], totals, touched, size)
+                low, high = lows[place], highs[place]
+                if len(index.strengths):
+                    near_weights = pair_weights(index.steps, index.strengths, row, low, high, by_gap, room)
+                else:
+                    near_weights = by_gap[middle + low - row :]
+                size = add_row(index.items[low:high], near_weights, factors[item], totals, touched, size)
         for place in range(size):
             neighbour = np.uint32(touched[place])
             weights[place] = totals[neighbour]
