@@ -6,6 +6,7 @@ from datamodules.utils.ragged import Ragged
 from datamodules.vocabulary import NO_ITEM
 from ranking.blends.config import BlendConfig
 from ranking.blends.weights import calibrated, calibration_of, learn_mix, learn_weights, look_up, weighted_sum
+from ranking.retrievers.config import PopularityConfig
 from tests.support import baskets, clicks, command
 from zoo.topk import Ranking
 
@@ -42,7 +43,7 @@ def test_with_sets_a_calibrated_model_gets_no_more_than_its_share(to_calibrate):
     targets = Ragged.of(np.argsort(arrivals)[np.arange(150) < sizes[:, None]], sizes)
     items = np.tile(np.arange(150, dtype=np.int32), (len(good), 1))
     lists = {"good": Ranking(items, good), "poor": Ranking(items, poor)}
-    config = BlendConfig(members={name: {"kind": "popularity"} for name in lists}, evenness=0)
+    config = BlendConfig(members=dict.fromkeys(lists, PopularityConfig()), evenness=0)
     weights, _ = learn_mix(lists, targets, np.arange(1, 2000, 2), to_calibrate, config)
     assert weights["good"] == pytest.approx(0.8, abs=0.07)
 
