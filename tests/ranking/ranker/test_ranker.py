@@ -14,7 +14,7 @@ from datamodules.reading import read_log
 from datamodules.validation.metrics import Metric, hits_among
 from datamodules.validation.splits import split_last
 from datamodules.validation.time_split import split_by_time
-from nextstop.specs import load_spec, with_overrides
+from nextstop.specs import load_spec, register_kinds, with_overrides
 from ranking.blends.models import mean_of
 from ranking.blends.weights import calibrated
 from ranking.features.registry import FEATURES, feature
@@ -26,6 +26,7 @@ from tests.support import PURCHASES, baskets, context_in, shrunk
 from zoo.budget import Budget
 from zoo.store import Store
 
+register_kinds()
 FOLD = split_last(ring_events())
 BASKETS = split_last(read_log(baskets(), PURCHASES).events)
 PLAIN = RankerConfig(
