@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import nextstop
-from datamodules.errors import UsageError
+from datamodules.errors import DeviceFault, UsageError
 from datamodules.options import DataOptions, Options, help_of
 from datamodules.utils.terminal import say, show
 from datamodules.utils.threads import using_threads
@@ -56,6 +56,7 @@ def recommend(
     k: int | None,
     format: str,
     out: Path | None,
+    accelerator: str | None,
     **options: Any,
 ) -> None:
     """Recommend what comes after each sequence, or after one history."""
@@ -63,7 +64,7 @@ def recommend(
     from datamodules.logs.log import SYNTHETIC_TRIPS
 
     submission = submission_named(format)
-    loaded = nextstop.load(run)
+    loaded = nextstop.load(run, accelerator=accelerator)
     if history is not None and data is not None:
         raise UsageError("Pass --data or --history, not both.")
     if history is None and data is None and loaded.metrics["data"] != SYNTHETIC_TRIPS:
@@ -81,13 +82,14 @@ def evaluate(
     truth: Path | None,
     metric: str | None,
     out: Path | None,
+    accelerator: str | None,
     **options: Any,
 ) -> None:
     """Score a run on the last step of each sequence, or a file of recommendations against the answers."""
     from datamodules.results.output_files import write_text
 
     if run and data and not (recommendations or truth):
-        scores = nextstop.load(run).evaluate(data, metric, **options)
+        scores = nextstop.load(run, accelerator=accelerator).evaluate(data, metric, **options)
     elif recommendations and truth and not (run or data):
         from nextstop.commands.evaluate import evaluate_files
 
@@ -120,21 +122,21 @@ def report(runs: list[Path], out: Path) -> None:
     nextstop.report(runs, out)
 
 
-def serve(run: Path, host: str, port: int, threads: int) -> None:
+def serve(run: Path, host: str, port: int, threads: int, accelerator: str | None) -> None:
     """Answer recommendations over HTTP."""
     try:
         from nextstop.commands.serve import serve_run
     except ImportError:
         raise UsageError('Serving needs the extra `serve`: pip install ".[serve]"') from None
     with using_threads(parse_flags(Resources, {"threads": threads}).threads):
-        serve_run(nextstop.load(run), host, port)
+        serve_run(nextstop.load(run, accelerator=accelerator), host, port)
 
 
 def export(run: Path, out: Path) -> None:
     """Write a run's item vectors as Parquet, for a vector index."""
     from datamodules.results.output_files import write_parquet
 
-    write_parquet(out, nextstop.load(run).item_vectors())
+    write_parquet(out, nextstop.load(run, accelerator="cpu").item_vectors())
 
 
 def inspect(data: list[Path] | None, items: Path | None, **options: Any) -> None:
@@ -144,6 +146,13 @@ def inspect(data: list[Path] | None, items: Path | None, **options: Any) -> None
 
     log = read_log(data, parse_flags(DataOptions, options), items=items)
     show(text.table(list(audit(log).items())))
+
+
+def doctor() -> None:
+    """Show the versions and devices, and check each GPU's training against the CPU's."""
+    from nextstop.commands.doctor import examine
+
+    examine()
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -174,6 +183,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command(recommend, DataOptions)
     add("--run", type=Path, required=True, help="A run folder.")
+    add("--accelerator", help=help_of(Resources)["accelerator"])
     add("--history", metavar="A,B,C", help="Item ids, oldest first, in place of --data.")
     add("--k", type=int, help="Items for each query. Default: 10, or what the contest's format takes.")
     add("--allowed", type=Path, metavar="FILE", help="Recommend only the items in this list.")
@@ -183,6 +193,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command(evaluate, DataOptions)
     add("--run", type=Path, help="A run folder, to score on --data.")
+    add("--accelerator", help=help_of(Resources)["accelerator"])
     add("--skip-trained", action="store_true", help="Leave out the targets that the run trained on.")
     add("--recommendations", type=Path, metavar="FILE", help="In any format that `recommend` writes.")
     add(
@@ -211,6 +222,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command(serve)
     add("--run", type=Path, required=True, help="A run folder.")
+    add("--accelerator", help=help_of(Resources)["accelerator"])
     add("--host", default="127.0.0.1", help="Default: this machine only. The server has no login.")
     add("--port", type=int, default=8000, help="0 takes any free port.")
     add("--threads", type=int, default=1, help="CPU threads. More pay off only for large batches.")
@@ -221,6 +233,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command(inspect, DataOptions)
     add("--items", type=Path, metavar="PATH", help="Attributes, text or vectors of the items.")
+
+    command(doctor)
     return parser
 
 
@@ -265,7 +279,7 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141  # 128 + SIGPIPE
-    except ChildProcessError as error:
+    except (ChildProcessError, DeviceFault) as error:
         return _fail(f"Error: {error}", 1)
     except (UsageError, OSError) as error:
         return _fail(f"Error: {error}", 2)

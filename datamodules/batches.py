@@ -28,6 +28,14 @@ class Members(NamedTuple):
     slots: Tensor
     bounds: Tensor
 
+    def padded(self) -> "Members":
+        """The same sets, with copies of the last event that have no share, up to a power of two in all."""
+        size = len(self.tokens)
+        places = torch.arange(2 ** (size - 1).bit_length())
+        events = places.clamp(max=size - 1)
+        shares = self.shares[events] * (places < size)
+        return Members(self.tokens[events], self.kinds[events], shares, self.slots[events], self.bounds)
+
 
 class Earlier(NamedTuple):
     """For each slot to predict, a row of the events that it and the slots before it show, newest first."""
@@ -83,7 +91,9 @@ class Batch(NamedTuple):
         members = self.members
         stops = members.bounds[self.slots + 1]
         firsts = members.bounds[self.slots + 1 - exists.sum(dim=1)]
-        width = min(max((stops - firsts).tolist(), default=0), max(count, MAX_EVENTS_IN_REACH))
+        width = max(count, MAX_EVENTS_IN_REACH)
+        if stops.is_cpu:  # a GPU would stop to tell how many are needed
+            width = min(width, max((stops - firsts).tolist(), default=0))
         places = stops[:, None] - 1 - torch.arange(width, device=stops.device)
         exists = places >= firsts[:, None]
         places = places * exists

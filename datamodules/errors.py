@@ -1,4 +1,4 @@
-"""The one exception that stands for a user's mistake."""
+"""The exceptions that end a command with a message, and without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -17,6 +17,10 @@ class OutOfTime(UsageError):
 
     def __init__(self, message: str = "The time limit leaves no room for one epoch.") -> None:
         super().__init__(message)
+
+
+class DeviceFault(RuntimeError):
+    """A GPU does not work, or computes something else than the CPU. The command line exits with status 1."""
 
 
 def unknown(what: str, name: str, choices: Iterable[str]) -> UsageError:

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from datamodules.errors import UsageError, unknown
 from datamodules.options import CONDITION_FLAGS, DataOptions, Options, SplitName
+from zoo.devices import Accelerator
 
 MAX_RECOMMENDATIONS = 10_000
 
@@ -36,6 +37,8 @@ class ValidationSettings(Options):
 class Resources(Options):
     """What a fit may use."""
 
+    accelerator: Accelerator = "auto"
+    """Where networks compute: cpu, gpu or auto, which takes the GPUs if there are any that work."""
     devices: int | None = Field(None, ge=1, le=256)
     """Train networks on this many GPUs through DDP, or CPU processes if there is none. Default: every GPU."""
     threads: int | None = Field(None, ge=1, le=1024)

@@ -36,6 +36,7 @@ from nextstop.specs import Overrides, dump_spec, load_spec
 from ranking.blends.models import mean_of
 from zoo.budget import Budget, Shares
 from zoo.contract import Model
+from zoo.devices import using_accelerator
 from zoo.store import Store
 
 QUICK_MODEL = "transitions"
@@ -69,6 +70,7 @@ def fit(
         path = Path(temporary.name, spec.name) if temporary else Path(str(out))
         check_outside(path, [data, items, *loaded_plugins, *_spec_files(model)])
         stack.enter_context(using_threads(settings.threads))
+        stack.enter_context(using_accelerator(settings.accelerator))
         folder = stack.enter_context(writing(path, resume, overwrite))
 
         problem = read_problem(spec, settings, data, items)
@@ -143,7 +145,13 @@ class _Fit:
             folds = []
         for line in [*notes, *plan_of(problem.spec, problem.log, problem.protocol, folds)]:
             self.context.say(line)
+        if self._devices:
+            self.context.say(f"Networks train on: {self._devices}.")
         return folds
+
+    @property
+    def _devices(self) -> str | None:
+        return self.context.job.workers.description() if self.problem.spec.config.uses_networks else None
 
     def _validate(self, stage: str, fold: Fold, share: float) -> None:
         """Fits the model and the baselines on a fold's visible events, in `share` of the time left, and scores them."""
@@ -228,6 +236,7 @@ class _Fit:
             "label": label_of(problem.spec.config, problem.protocol.split if self.validated else "none"),
             **problem.description(self.scored),
             "facts": facts_of(models[0]),
+            "devices": self._devices,
             "fallbacks": [*self.context.job.notices, *fallbacks],
             "seconds": self.context.job.seconds() | {"total": time.time() - self.started},
         }

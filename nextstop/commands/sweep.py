@@ -32,6 +32,7 @@ from sweeps.storage import Storage
 from sweeps.study import Study
 from zoo.budget import Budget, Shares
 from zoo.config import ModelConfig
+from zoo.devices import using_accelerator
 
 STUDY_FILE = "study.json"
 MAX_TRIALS = 100_000
@@ -79,7 +80,12 @@ def sweep(
     url = storage or os.environ.get(STORAGE_VARIABLE)
     study_storage = Storage(folder, url)
     monitor = Monitor(folder / "logs", quiet=quiet)
-    with using_threads(settings.threads), study_storage.explaining_errors(), monitor.running():
+    with (
+        using_threads(settings.threads),
+        using_accelerator(settings.accelerator),
+        study_storage.explaining_errors(),
+        monitor.running(),
+    ):
         study = Study(study_storage, plan.name, plan.identity, prune)
         inner = protocol.inner_fold(outer.visible)
         _announce(problem, outer, trials, study_storage, monitor)

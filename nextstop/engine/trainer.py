@@ -23,6 +23,7 @@ from datamodules.utils.threads import thread_count
 from nextstop.output.progress import Listener
 from nextstop.parallel.launch import ProcessRank
 from zoo.budget import Budget, Shares
+from zoo.devices import chosen_device, has_native_bf16
 
 SECONDS_BETWEEN_UPDATES = 0.2
 CHECKPOINT = "last.ckpt"
@@ -55,11 +56,11 @@ def train(
     The least training that is of use is one epoch, or `least_steps` if that is less.
     """
     torch.set_num_threads(thread_count())
+    device = chosen_device()
     deadline = _Deadline(run.budget, run.must_finish_an_epoch, least_steps)
     checkpoint = run.scratch / CHECKPOINT
     defaults: dict[str, Any] = {
-        "accelerator": "cuda" if torch.cuda.is_available() else "cpu",
-        "precision": "bf16-mixed" if has_native_bf16() else "32-true",
+        "precision": "bf16-mixed" if has_native_bf16(device) else "32-true",
         "callbacks": [*callbacks, _Progress(run), deadline, _KeepSignals(), _LastEpoch(checkpoint)],
         "default_root_dir": run.scratch,
         "use_distributed_sampler": False,
@@ -68,25 +69,22 @@ def train(
         "enable_model_summary": False,
     }
     with _quiet_lightning():
-        trainer = Trainer(**(defaults | _placement(run.rank) | options))
+        trainer = Trainer(**(defaults | _placement(device, run.rank) | options))
         trainer.fit(module, data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
     return deadline.completed
 
 
-def has_native_bf16() -> bool:
-    """Whether the hardware computes in bf16. Where it is only emulated, fp32 is faster."""
-    if torch.cuda.is_available():
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-
-
-def _placement(rank: ProcessRank | None) -> dict[str, Any]:
+def _placement(device: torch.device, rank: ProcessRank | None) -> dict[str, Any]:
     """The Trainer's options for a single device, or for one worker of DDP."""
     if rank is None:
-        return {"devices": 1, "plugins": [LightningEnvironment()]}
-    strategy = DDPStrategy(cluster_environment=TorchElasticEnvironment(), broadcast_buffers=False)
-    return {"devices": rank.local_size, "num_nodes": rank.size // rank.local_size, "strategy": strategy}
+        devices = 1 if device.index is None else [device.index]
+        return {"accelerator": device.type, "devices": devices, "plugins": [LightningEnvironment()]}
+    return {
+        "accelerator": device.type,
+        "devices": rank.local_size,
+        "num_nodes": rank.size // rank.local_size,
+        "strategy": DDPStrategy(cluster_environment=TorchElasticEnvironment(), broadcast_buffers=False),
+    }
 
 
 @contextmanager

@@ -36,6 +36,7 @@ from sweeps.storage import Storage
 from sweeps.study import Report, Study, TrialCutShort, TrialFailed
 from zoo.budget import Budget
 from zoo.config import ModelConfig, Part
+from zoo.devices import gpu_count
 from zoo.store import Store
 
 STORAGE_VARIABLE = "NEXTSTOP_STORAGE"
@@ -149,9 +150,7 @@ def run_workers(plan: SweepPlan, inner: Fold, count: int, url: str | None) -> No
 
 def _gpus() -> list[str]:
     """The visible GPUs, as CUDA_VISIBLE_DEVICES names them."""
-    import torch
-
-    count = torch.cuda.device_count()
+    count = gpu_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible:
         return visible.split(",")[:count]

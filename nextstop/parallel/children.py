@@ -16,6 +16,7 @@ from datamodules.options import Options
 from nextstop.parallel.memory import tune_process
 from nextstop.plugins import load_plugins
 from nextstop.specs import register_kinds
+from zoo.devices import accelerator
 
 ROOT = Path(__file__).resolve().parents[2]
 TASK_FILE = "task.json"
@@ -49,6 +50,8 @@ def child_process(
     """Runs `python -m module folder`, and kills it when the block ends. The module must call `become_child` first."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_VARIABLES)}
     environment |= variables
+    if accelerator() == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = "-1"
     import_path = [str(ROOT)]
     if os.environ.get("PYTHONPATH"):
         import_path.append(os.environ["PYTHONPATH"])

@@ -20,6 +20,7 @@ from nextstop.output.progress import Listener
 from nextstop.parallel.children import ChildTask, child_process
 from zoo.budget import Budget
 from zoo.config import Part
+from zoo.devices import chosen_device, describe, gpu_count
 
 WORKER_ERRORS = {error.__name__: error for error in (UsageError, Diverged, OutOfTime)}
 """The toolkit's exceptions that a worker can send back by name. Any other name is that of a built-in exception."""
@@ -77,12 +78,14 @@ class WorkerPool:
     @cached_property
     def size(self) -> int:
         """How many processes train a network: `devices`, or else one for each GPU."""
-        import torch
-
-        gpus = torch.cuda.device_count()
+        gpus = gpu_count()
         if self.devices and self.devices > gpus > 0:
             raise UsageError(f"--devices {self.devices} asks for more GPUs than the {gpus} that are visible.")
         return self.devices or max(gpus, 1)
+
+    def description(self) -> str:
+        """Such as `NVIDIA H200, bf16, 4 under DDP`."""
+        return describe(chosen_device()) + (f", {self.size} under DDP" if self.size > 1 else "")
 
     def run(self, task: FitTask, events: Events, validation: HeldOut | None, listener: Listener) -> None:
         """Fits the task's network in worker processes, and returns once the first has stored the model."""

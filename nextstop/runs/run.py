@@ -63,19 +63,24 @@ from nextstop.runs.requests import (
     without_times,
 )
 from nextstop.runs.trained_events import sorted_hashes, was_trained
-from nextstop.settings import MAX_RECOMMENDATIONS, parse_flags
+from nextstop.settings import MAX_RECOMMENDATIONS, Resources, parse_flags
 from nextstop.specs import register_kinds
 from zoo.checksums import verify
 from zoo.contract import Model
+from zoo.devices import using_accelerator
 from zoo.store import Store
 from zoo.topk import Ranking
 
 
-def load(path: str | Path, plugins: Iterable[str | Path] = ()) -> "Run":
-    """Opens a run folder. A run of a user's own model needs the same `plugins` that fitted it."""
+def load(path: str | Path, plugins: Iterable[str | Path] = (), accelerator: str | None = None) -> "Run":
+    """Opens a run folder. A run of a user's own model needs the same `plugins` that fitted it.
+
+    Its networks go to a GPU if there is one, unless `accelerator` is `cpu`.
+    """
     load_plugins(plugins)
     run = Run(Path(path))
-    _ = run.model  # loads it now, so that damage does not wait for the first query
+    with using_accelerator(parse_flags(Resources, {"accelerator": accelerator}).accelerator):
+        _ = run.model  # loads it now, so that damage does not wait for the first query
     return run
 
 

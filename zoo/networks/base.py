@@ -1,8 +1,9 @@
 """The LightningModule that every sequence network builds on."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from pytorch_lightning import Callback, LightningModule
@@ -16,12 +17,25 @@ from zoo.networks.embeddings import ItemVectors, RowTable, SetVectors, table
 from zoo.networks.heads import Cells, MultiStageHead, RepeatHead, SoftmaxHead
 from zoo.networks.training.callbacks import Averaging
 from zoo.networks.training.optimiser import RowAdamW, rate_factor
+from zoo.networks.training.replay import Replayer
+from zoo.networks.uploads import upload
 
 Config = TypeVar("Config", bound=NetworkConfig)
 
 
 class Network(LightningModule, ABC, Generic[Config]):
     """Holds the item vectors, the head and the training. A subclass adds its layers and `encode`."""
+
+    replayable: ClassVar[bool]
+
+    def __init_subclass__(cls, replayable: bool = False) -> None:
+        """`replayable` lets a GPU replay steps as CUDA graphs, so that `encode` runs in Python only once for a shape.
+
+        It must then depend on nothing but the weights and the batch, and never read a tensor's values. A subclass may
+        change `encode`, so it does not inherit the promise.
+        """
+        super().__init_subclass__()
+        cls.replayable = replayable
 
     def __init__(self, config: Config, shape: Shape, session_width: int | None = None) -> None:
         """`session_width` is the size of what `encode` gives to an untied head, if not `config.width`."""
@@ -41,6 +55,7 @@ class Network(LightningModule, ABC, Generic[Config]):
         self.for_targets = _zero_layer(width) if shape.goal.target else None
         """Turns a session that predicts the next event into one that predicts the next target."""
         self.averaging = Averaging(config.train.averaging)
+        self._replayer: Callable[[Step], Tensor] | None = None
 
     @abstractmethod
     def encode(self, batch: Batch) -> Tensor:
@@ -58,11 +73,15 @@ class Network(LightningModule, ABC, Generic[Config]):
         return sessions
 
     def training_step(self, step: Step) -> Tensor:
+        return (self._replayer or self.loss)(step) * step.weight
+
+    def loss(self, step: Step) -> Tensor:
+        """Summed over the step's targets."""
         sessions = self(step.batch)
         loss, target_probabilities = self.head.loss(sessions, step)
         if self.repeat_head:
             loss = loss + self.repeat_head.loss(sessions[:, : self.session_width], step, target_probabilities)
-        return loss * step.weight
+        return loss
 
     def probabilities(self, sessions: Tensor, batch: Batch, table: Tensor, barred: Cells | None) -> Tensor:
         """Every item's probability for each session of `batch.slots`. `table` comes from `head.table()`."""
@@ -77,6 +96,17 @@ class Network(LightningModule, ABC, Generic[Config]):
                 module.sparse = self.shape.sampled and self.trainer.world_size == 1
             if isinstance(module, ItemVectors) and stage == "fit" and self.shape.content_width:
                 module.set_content(self.trainer.datamodule.content())  # type: ignore[attr-defined]
+
+    def transfer_batch_to_device(self, step: Step, device: torch.device, dataloader_idx: int) -> Step:
+        if self._replayer and step.batch.members:
+            step = step._replace(batch=step.batch._replace(members=step.batch.members.padded()))
+        return upload(step, device)
+
+    def on_train_start(self) -> None:
+        self._replayer = Replayer(self) if self.replayable and self.device.type == "cuda" else None
+
+    def on_train_end(self) -> None:
+        self._replayer = None
 
     def configure_callbacks(self) -> list[Callback]:
         return [self.averaging]

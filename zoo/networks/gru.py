@@ -42,13 +42,14 @@ class Gru(nn.Module):
         return state
 
 
-class GruMsSmf(Network[GruConfig]):
+class GruMsSmf(Network[GruConfig], replayable=True):
     """A GRU over the latest items, then dense layers that also read the side features."""
 
     def __init__(self, config: GruConfig, shape: Shape) -> None:
         super().__init__(config, shape, None if config.tied else config.hidden)
         self.entry = Dropout(config.dropout)
         self.gru = Gru(config.width)
+        self.gru.from_state.weight.requires_grad = config.lags > 1  # DDP refuses weights that get no gradient
         self.side = FeatureVectors(self.features, self.items)
         self.first = block(config.width + self.side.total_width, config.hidden, config.dropout)
         self.second = block(config.hidden, config.hidden, config.dropout)

@@ -183,10 +183,13 @@ class MultiStageHead(nn.Module):
         return first_input, further
 
     def _rerank(self, further: Tensor, tokens: Tensor) -> Tensor:
-        """Probabilities within the shortlist: sessions x heads x shortlist. Each distinct item is embedded once."""
-        distinct, inverse = tokens.unique(return_inverse=True)
+        """Probabilities within the shortlist: sessions x heads x shortlist."""
         with torch.autocast(further.device.type, enabled=False):
-            vectors = nn.functional.embedding(inverse, self.items(distinct))
+            if tokens.is_cpu:  # each distinct item is embedded once; a GPU would stop to count them
+                distinct, inverse = tokens.unique(return_inverse=True)
+                vectors = nn.functional.embedding(inverse, self.items(distinct))
+            else:
+                vectors = self.items(tokens)
             return (further.float() @ vectors.mT).softmax(dim=2)
 
 

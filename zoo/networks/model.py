@@ -20,6 +20,7 @@ from datamodules.validation.folds import HeldOut
 from datamodules.validation.metrics import MAX_VALIDATION_QUERIES, Metric, ranks_of
 from datamodules.validation.samples import sample
 from zoo.contract import Context, Model, State, class_at
+from zoo.devices import chosen_device
 from zoo.networks.base import Network
 from zoo.networks.config import NetworkConfig
 from zoo.networks.scoring import Scorer
@@ -159,7 +160,7 @@ class NetworkModel(Model[NetworkConfig]):
         return (trainer.strategy.reduce(sums, reduce_op="sum") / len(held_out)).tolist()
 
     def _prepare_to_score(self) -> None:
-        self.network.eval().to("cuda" if torch.cuda.is_available() else "cpu")
+        self.network.eval().to(chosen_device())
         self._fitted_scorer = Scorer(self.network, self.encoder)
         self.reads_unseen = self.encoder.needs_every_stop  # an unseen item then reads as a rare one
         threads = thread_limit()

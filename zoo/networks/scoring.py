@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 
 from datamodules.batches import QueryBatches
@@ -16,11 +15,14 @@ from datamodules.utils.threads import in_threads, thread_count
 from zoo.networks.base import Network
 from zoo.networks.cpu_layers import packed
 from zoo.networks.heads import Cells
+from zoo.networks.uploads import upload
 from zoo.topk import Catalogue, Ranking
 
-SLOTS = {"cpu": 2**12, "cuda": 2**16}
+SLOTS_ON_CPU = 2**12
+SLOTS_ON_GPU = 2**16
 """The most slots that are encoded at once."""
-CELLS = {"cpu": 2**21, "cuda": 2**28}
+CELLS_ON_CPU = 2**21
+CELLS_ON_GPU = 2**28
 """The most probabilities that are held at once."""
 MIN_ROWS = 64
 _THREAD_SETTING = threading.Lock()
@@ -67,8 +69,8 @@ class Scorer:
     @torch.no_grad()
     def _for_each_chunk(self, queries: Queries, use: Callable[[np.ndarray, Events, Tensor], None]) -> None:
         """Hands `use` some queries at a time: their rows, their histories and a probability for every item."""
-        batches = QueryBatches(self.encoder, queries, SLOTS[self.device.type])
-        rows_that_fit = CELLS[self.device.type] // len(self.table)
+        batches = QueryBatches(self.encoder, queries, SLOTS_ON_CPU if self.table.is_cpu else SLOTS_ON_GPU)
+        rows_that_fit = (CELLS_ON_CPU if self.table.is_cpu else CELLS_ON_GPU) // len(self.table)
         size = max(MIN_ROWS, rows_that_fit)
         table = packed(self.table, size) if len(queries) > size else self.table
 
@@ -76,7 +78,7 @@ class Scorer:
         def work(first: int, stop: int) -> None:
             for index in range(first, stop):
                 rows, batch = batches[index]
-                batch = move_data_to_device(batch, self.device)
+                batch = upload(batch, self.device)
                 sessions = self.network(batch)
                 for start in range(0, len(rows), size):
                     part = slice(start, start + size)

@@ -68,8 +68,8 @@ def test_later_events_and_other_windows_do_not_alter_a_causal_output(name):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_many_queries_on_threads_are_ranked_as_each_alone(name, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    monkeypatch.setitem(scoring.SLOTS, "cpu", 400)
-    monkeypatch.setitem(scoring.CELLS, "cpu", 2000)
+    monkeypatch.setattr(scoring, "SLOTS_ON_CPU", 400)
+    monkeypatch.setattr(scoring, "CELLS_ON_CPU", 2000)
     fold = split_last(EVENTS)
     model = context_in(tmp_path).fit(name, config_of(name, "train.epochs=1"), fold.visible)
     together = model.top_k(fold.held_out.queries, 5)

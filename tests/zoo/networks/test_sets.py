@@ -103,6 +103,25 @@ def test_huge_single_unknown_and_empty_steps_score_together_as_alone(fitted):
 
 
 @pytest.mark.parametrize("repeats", [True, False])
+def test_padding_the_members_changes_no_loss(repeats):
+    config = config_of("sasrec", {})
+    data = SequenceDataModule(EVENTS, config, repeats=repeats)
+    network, step = build_network(config, data.shape), data.step(0, 0)
+    members = step.batch.members.padded()
+    assert len(members.tokens) == 1024 > len(step.batch.members.tokens) > 512
+    padded = step._replace(batch=step.batch._replace(members=members))
+    torch.testing.assert_close(network.loss(padded), network.loss(step))
+
+
+def test_a_gru_of_one_lag_trains_only_the_weights_that_it_uses():
+    config = config_of("gru_ms_smf", {"lags": 1})
+    data = SequenceDataModule(EVENTS, config)
+    network = build_network(config, data.shape)
+    network.training_step(data.step(0, 0)).backward()
+    assert all(weight.grad is not None for weight in network.parameters() if weight.requires_grad)
+
+
+@pytest.mark.parametrize("repeats", [True, False])
 @pytest.mark.parametrize("loss", ["exact", "sampled"])
 @pytest.mark.parametrize("name", [*NETWORKS, "recent_mean"])
 def test_every_weight_gets_a_gradient_even_where_there_is_nothing_to_predict(name, loss, repeats):

@@ -63,19 +63,21 @@ class _SoftmaxLoss(torch.autograd.Function):
             vectors = vectors.to(dtype)
             target_logits = target_logits.to(dtype)
             biases = None if biases is None else biases.to(dtype)
+            left_out = vectors.new_full((), LEFT_OUT)  # a GPU would stop to be sent a plain number
+            zero = vectors.new_zeros(())
             for start in range(0, len(sessions), size):
                 rows = slice(start, start + size)
                 # Indexing, because `scatter_` copies a whole bf16 tensor on a CPU.
                 chunk_rows = torch.arange(len(columns[rows]), device=columns.device)
                 target_cells = (chunk_rows, columns[rows])
                 logits = linear(sessions[rows], vectors, biases)
-                logits[chunk_rows[:, None], barred[rows]] = LEFT_OUT
+                logits[chunk_rows[:, None], barred[rows]] = left_out
                 logits[target_cells] = target_logits[rows]
                 probabilities = torch.softmax(logits, dim=1, out=logits)
                 target_probabilities[rows] = probabilities[target_cells]
                 if observe:
                     observe(probabilities)
-                probabilities[target_cells] = 0
+                probabilities[target_cells] = zero
                 if importances is not None:
                     probabilities *= importances[rows, None]
                 session_grads[rows] = linear(probabilities, vectors.T)

@@ -92,15 +92,32 @@ def _apply_adamw(updates: list[_Update], lr: float, weight_decay: float) -> None
 
 
 def _touched_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows whose gradient is not zero, and those rows of the gradient."""
-    if grad.is_sparse:
-        rows, inverse = grad._indices()[0].unique(return_inverse=True)
-        values = grad._values()
-        grad = values.new_zeros(len(rows), grad.shape[1]).index_add_(0, inverse, values)
-        moving = grad.abs().amax(dim=1).nonzero()[:, 0]
-        return rows[moving], grad.index_select(0, moving)
-    rows = grad.abs().amax(dim=1).nonzero()[:, 0]
-    return rows, grad.index_select(0, rows)
+    """The rows whose gradient is not zero, and those rows of the gradient.
+
+    A GPU would stop to tell how many there are, so there some are listed again, with the same gradient.
+    """
+    rows, grad = _summed_rows(grad)
+    is_moving = grad.abs().amax(dim=1) != 0
+    if grad.is_cpu:
+        places = is_moving.nonzero()[:, 0]
+    else:
+        places = torch.where(is_moving, torch.arange(len(rows), device=rows.device), is_moving.byte().argmax())
+    return rows.index_select(0, places), grad.index_select(0, places)
+
+
+def _summed_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Some distinct rows with their gradients, which are all of `grad`. Any further entries are zero."""
+    if not grad.is_sparse:
+        return torch.arange(len(grad), device=grad.device), grad
+    rows, values = grad._indices()[0], grad._values()
+    if len(rows) >= len(grad):
+        return _summed_rows(values.new_zeros(grad.shape).index_add_(0, rows, values))
+    if grad.is_cpu:
+        listed, places = rows.unique(return_inverse=True)
+    else:
+        listed = rows.sort().values
+        places = torch.searchsorted(listed, rows)  # the first entry of each row
+    return listed, values.new_zeros(len(listed), grad.shape[1]).index_add_(0, places, values)
 
 
 def rate_factor(schedule: str, step: int, total: int) -> float:
