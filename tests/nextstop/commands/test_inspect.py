@@ -16,8 +16,8 @@ def test_the_figures_of_a_small_log():
     assert (shown["events"], shown["sequences"], shown["items"]) == ("7", "2", "4")
     assert shown["ties"].startswith("40.0%")
     assert shown["repeats"].startswith("28.6%")
-    assert shown["unseen targets"].startswith("100.00%")
-    assert (shown["split"], shown["repeat policy"]) == ("last, with 2 targets", "exclude")  # one sequence has no say
+    assert shown["unseen targets"].startswith("66.67%")  # of u's last step, a and c, and of v's z, only a was seen
+    assert (shown["split"], shown["repeat policy"]) == ("last, with 2 queries", "exclude")  # one sequence has no say
 
 
 def test_order_carries_signal_only_where_there_is_some():

@@ -54,7 +54,7 @@ def test_a_change_in_the_toolkit_is_a_change_of_every_stage(log, tmp_path):
 
     assert [fit(), fit()] == [(pytest.approx(1), False), (pytest.approx(1), True)]
     source = next(tmp_path.glob("ranking/retrievers/popularity.py"))
-    source.write_text(source.read_text().replace("totals / totals.sum()", "totals / totals.sum() / 2"))
+    source.write_text(source.read_text().replace("self.shares = ", "self.shares = 0.5 * "))
     assert fit() == (pytest.approx(0.5), False)
 
 

@@ -44,7 +44,7 @@ def test_two_processes_get_the_loss_gradients_and_metric_of_one(tmp_path):
         from nextstop.specs import load_spec
         from pathlib import Path
         from tests.support import clicks, context_in
-        from datamodules.validation.metrics import ranks_of
+        from datamodules.validation.metrics import Metric
         from zoo.networks.model import build_network
 
         fold, compared = split_last(read_log(clicks(301)).events), []
@@ -73,8 +73,10 @@ def test_two_processes_get_the_loss_gradients_and_metric_of_one(tmp_path):
         from nextstop.engine import trainer as training
         training._placement = lambda rank: {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
         model = context_in(Path(sys.argv[1], str(group.get_rank()))).fit("model", config, fold.visible)
-        alone = ranks_of(model.top_k(fold.held_out.queries, 60).items, fold.held_out.targets).clip(max=61)
-        assert model._ranks(fold.held_out, 60, trainer).tolist() == sorted(alone)
+        metric = Metric("ndcg", 60)
+        alone = metric.of(model.top_k(fold.held_out.queries, 60).items, fold.held_out.targets)
+        (together,) = model._measure(fold.held_out, [metric], trainer)
+        assert alone > 0 and abs(together - alone) < 1e-9
     """
     (tmp_path / "compare.py").write_text(textwrap.dedent(program))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]

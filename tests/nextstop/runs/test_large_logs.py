@@ -1,5 +1,6 @@
 """A large log goes through in pieces and is scored on a sample. A small one stands in for it here."""
 
+import json
 import tracemalloc
 
 import numpy as np
@@ -37,6 +38,11 @@ def everything_of(model, overrides, split, folder):
     }
 
 
+def but_for_rounding(scores):
+    """A sum of floats depends, in its last digits, on where the pieces end."""
+    return json.loads(json.dumps(scores), parse_float=lambda text: pytest.approx(float(text), rel=1e-12))
+
+
 @pytest.mark.parametrize(
     ("model", "overrides", "split"),
     [("transitions", {}, "time"), ("item_cf", {}, "folds"), ("popularity", {"half_life": 0.1}, "last")],
@@ -45,7 +51,8 @@ def test_results_are_the_same_in_pieces(model, overrides, split, request, monkey
     whole = everything_of(model, overrides, split, tmp_path)
     request.getfixturevalue("small_pieces")
     monkeypatch.setattr("datamodules.results.top_lists.CELLS_PER_PIECE", 500)
-    assert everything_of(model, overrides, split, tmp_path) == whole
+    in_pieces = everything_of(model, overrides, split, tmp_path)
+    assert in_pieces == whole | {name: but_for_rounding(whole[name]) for name in ("leaderboard", "scores")}
     assert whole["log"] == read_log(FRAME).events.fingerprint
 
 
