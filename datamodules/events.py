@@ -103,6 +103,11 @@ class Events:
     def goal(self) -> Goal:
         return self.schema.goal
 
+    def with_goal(self, **changes: object) -> "Events":
+        """The same events, with some fields of their goal changed."""
+        goal = self.goal.model_copy(update=changes)
+        return replace(self, schema=self.schema.model_copy(update={"goal": goal}))
+
     @property
     def is_target(self) -> np.ndarray:
         """Mask of the events that can be targets. The others are only evidence."""

@@ -11,11 +11,12 @@ import pandas as pd
 from datamodules.errors import UsageError, unknown
 from datamodules.events import Events, Queries, Schema
 from datamodules.layout import layouts
+from datamodules.logs.goals import EVENT
 from datamodules.logs.log import MAX_SEQUENCE_LENGTH
 from datamodules.logs.marks import marks_of_lists
 from datamodules.logs.scan import side_column
 from datamodules.options import TIME, USER, DataOptions
-from datamodules.steps import neutral_order, step_starts
+from datamodules.steps import neutral_order, opens_step
 from datamodules.tables.text import about
 from datamodules.tables.time_scales import NO_TIME
 from datamodules.tables.times import read_times
@@ -73,15 +74,23 @@ def queries_from_lists(
     keys = np.arange(len(lengths)) if ids is None else keys_of([text_of(name) for name in ids])
     events = Events(query_schema, items, event_times, offsets_of(lengths), keys, columns, traits)
     if times is not None:
-        by_time = np.lexsort((event_times, events.owners))
-        events = events.gather(slice(None), by_time, lengths)
-        item_keys = keys_of(item_ids)[by_time]
-        within_steps = neutral_order(step_starts(events), item_keys, events.times, events.columns)
-        events = events.gather(slice(None), within_steps, lengths)
+        events = _in_order(events, keys_of(item_ids), ties_are_steps=options.predict != EVENT)
     events = events.newest(MAX_SEQUENCE_LENGTH)
     if not events.timed and events.times is not positions:
         events = replace(events, times=events.positions)
     return Queries(events, coming_columns)
+
+
+def _in_order(events: Events, item_keys: np.ndarray, ties_are_steps: bool) -> Events:
+    """Each history by time. Its ties may be steps, as in a table, although the run's own log had none."""
+    by_time = np.lexsort((events.times, events.owners))
+    events = events.gather(slice(None), by_time, events.lengths)
+    starts = opens_step(events.offsets, [events.times])
+    if starts.all() or not ties_are_steps:
+        return events
+    within_steps = neutral_order(starts, item_keys[by_time], events.times, events.columns)
+    events = events.gather(slice(None), within_steps, events.lengths)
+    return events.with_goal(steps=True)
 
 
 def _check_names(fields: Iterable[str], coming: Iterable[str], schema: Schema) -> None:

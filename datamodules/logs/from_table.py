@@ -40,12 +40,12 @@ def log_from_table(table: Table, request: LogRequest, no_items: frozenset[str] =
         roles = events.roles
         marks = Marks(events, request.remembered, request.is_queries)
         rows = _scan(events, marks, request, no_items, notes).in_order()
-        if roles.times:
-            rows = rows.drop(duplicates(rows, events), "logged twice", notes)
         rows = without_strays(rows, request.is_queries, notes)
         gap = options.session_gap if roles.times or "session_gap" not in request.remembered else None
         if gap:
             rows = cut_into_trips(rows, gap)
+        if roles.times:  # what counts as a copy depends on whether the times order a trip
+            rows = rows.drop(duplicates(rows, events), "logged twice", notes)
         choice = choose_goal(rows, roles, options, request.remembered)
         rows = without_gaps(in_steps(rows) if choice.goal.steps else rows, notes)
         vocabulary, codes = coded_items(rows, request.vocabulary)

@@ -32,7 +32,7 @@ class Choice(NamedTuple):
     goal: Goal
     reason: str
     predict: str | None
-    """The --predict that treats the ties of other data alike. None if this log had none to show."""
+    """The --predict that treats the ties of other data alike. None if this log has no times."""
 
 
 def choose_goal(rows: LogRows, roles: Roles, options: DataOptions, remembered: Collection[str]) -> Choice:
@@ -52,7 +52,7 @@ def choose_goal(rows: LogRows, roles: Roles, options: DataOptions, remembered: C
     rows = _with_items(rows)
     n_steps = sum(int(_step_starts(rows, *piece).sum()) for piece in rows.pieces())
     if n_steps == len(rows):
-        return Choice(goal, "no two events of a sequence share a time", predict)
+        return Choice(goal, "no two events of a sequence share a time", predict or BASKET)
     if times_cannot_order(rows, roles, options):
         return Choice(goal, "most sequences have a single time, so the rows give the order", EVENT)
     reason = (

@@ -1,7 +1,6 @@
 """What `inspect` shows: how a log was read, and what in it matters for modelling."""
 
 import math
-from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -175,8 +174,7 @@ def _order(events: Events) -> str:
     if len(events) > ORDER_TEST_EVENTS:
         is_sampled = disk.piecewise(lambda keys: hash64(keys) % len(events) < ORDER_TEST_EVENTS, events.keys)
         events = events.take(np.flatnonzero(is_sampled))
-    next_step = events.goal.model_copy(update={"window": None})  # shuffled steps have no times to make a window of
-    events = replace(events, schema=events.schema.model_copy(update={"goal": next_step}))
+    events = events.with_goal(window=None)  # shuffled steps have no times to make a window of
     real = successor_hits(_order_test_fold(events), ORDER_TEST_K)
     shuffled = successor_hits(_order_test_fold(_shuffled(events)), ORDER_TEST_K)
     if not len(real):

@@ -126,7 +126,7 @@ def single_timed(name, n_single):
 @pytest.mark.parametrize(
     ("frame", "predict", "goal", "reason", "remembered"),
     [
-        (clicks(30), None, Goal(), "no two events", None),
+        (clicks(30), None, Goal(), "no two events", "basket"),
         (clicks(30), "basket", Goal(), "no two events", "basket"),
         (clicks(30), "2d", Goal(window=2 * DAY), "no two events", "2d"),
         (clicks(30).drop(columns="timestamp"), None, Goal(), "no times", None),
@@ -215,6 +215,24 @@ def test_lists_give_the_histories_that_a_table_does(predict):
         marks=marks,
     )
     assert queries.history.fingerprint == log.events.fingerprint
+
+
+@pytest.mark.parametrize("predict", [None, "basket", "2d", "event"])
+@pytest.mark.parametrize("days", [[1, 1, 1, 2, 2], [1, 1, 1, 1, 1]])
+def test_tied_queries_are_read_alike_where_the_log_had_no_ties(predict, days):
+    log = read(clicks(30), predict=predict)
+    items = list(log.vocabulary.ids[:5])
+    times = [1_700_000_000 + day * 86_400 for day in days]
+    table = read_as_queries(pd.DataFrame({"session_id": "s", "item_id": items, "timestamp": times}), log).events
+    lists = queries_from_lists([items], log.vocabulary, log.events.schema, [times], options=log.options).history
+    assert lists.items.tolist() == table.items.tolist()
+    assert step_starts(lists).sum() == step_starts(table).sum() == (5 if predict == "event" else len(set(days)))
+
+
+def test_a_return_within_a_trip_of_one_date_is_no_copy():
+    frame = pd.DataFrame({"user": 1, "item": list("abacdc"), "date": ["2024-05-01"] * 3 + ["2024-05-09"] * 3})
+    log = read(frame, session_gap="1d")
+    assert log.events.goal == Goal() and log.events.lengths.tolist() == [3, 3]
 
 
 def test_a_list_without_times_is_in_order():
