@@ -194,11 +194,14 @@ def _difference(first: Run, other: Run) -> str | None:
         return "were fitted on different data"
     if other.record.folds != first.record.folds:
         return "have different folds (see --split, --cut, --seed and --time-limit)"
-    if (
-        other.record.options.type != first.record.options.type
-        or other.record.options.weight != first.record.options.weight
-    ):
+    if _marking_columns(other) != _marking_columns(first):
         return "differ in --type or --weight"
     if other.metrics["repeats"] != first.metrics["repeats"]:
         return "differ in --repeats"
     return None
+
+
+def _marking_columns(run: Run) -> tuple[str | None, str | None]:
+    """The columns of the types and the weights. `--type none` is the same as having no such column."""
+    options = run.record.options
+    return options.type if run.record.events.types else None, options.weight

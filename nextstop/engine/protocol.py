@@ -12,7 +12,6 @@ from datamodules.layout import layout_of, splitter_of
 from datamodules.logs.log import Log
 from datamodules.options import DataOptions, Options, SplitName
 from datamodules.steps import step_heads
-from datamodules.tables.text import about
 from datamodules.tables.time_scales import NO_TIME
 from datamodules.tables.times import read_times
 from datamodules.validation.folds import Fold
@@ -44,6 +43,8 @@ class RunProtocol(Options):
         if settings.cut and split != "time":
             raise UsageError(f"--cut is for the time split, and not for --split {split}.")
         _check_targets(splitter)
+        if split == "time":
+            _check_window(log)
         cut = _read_cut(settings.cut, log) if settings.cut else None
         metric = Metric.parse(settings.metric) if settings.metric else layout_of(events).metric
         if metric.name == "recall" and not events.goal.has_sets:  # with one target they are the same
@@ -87,13 +88,28 @@ def _check_targets(splitter: Splitter) -> None:
     raise UsageError("Too little data: no sequence has two times. --predict event goes by the order of the rows.")
 
 
+def _check_window(log: Log) -> None:
+    """The time split needs events to learn from, and then a whole window."""
+    events = log.events
+    if events.goal.window is None:
+        return
+    first, last = events.time_range
+    if last_window_start(events) <= first:
+        raise UsageError(
+            f"--predict {log.options.predict} is too long for a log from {log.time_text(first)} to "
+            f"{log.time_text(last)}: nothing before the last window is left to learn from. Choose a shorter one."
+        )
+
+
 def _read_cut(text: str, log: Log) -> int:
     """The time of `--cut`, written as in the log or as an ISO date."""
     events = log.events
     is_iso = re.match(r"\d{4}-\d\d-\d\d", text) is not None
-    with about("--cut"):
-        times = read_times(pd.Series([text], name="--cut"), DataOptions() if is_iso else log.options)
-    if times.clock != events.schema.clock or times.values[0] == NO_TIME:
+    try:
+        times = read_times(pd.Series([text]), DataOptions() if is_iso else log.options)
+    except UsageError:  # its message is about a table's cell
+        times = None
+    if times is None or times.clock != events.schema.clock or times.values[0] == NO_TIME:
         expected = "dates, such as 2024-05-01" if events.schema.clock == "date" else "plain numbers"
         raise UsageError(f"--cut {text} is not like the log's times, which are {expected}.")
     cut = int(times.values[0])

@@ -133,6 +133,14 @@ def test_blends_sweeps_and_reports_take_sets(purchases, tmp_path):
     assert "with event=purchase" in (tmp_path / "report.html").read_text("utf-8")
 
 
+def test_runs_blend_if_they_read_the_same_types(tmp_path):
+    without_column = fit("buy_again", FRAME.drop(columns="event"))
+    told_to_ignore_it = fit("trending", type="none")
+    assert nextstop.blend([without_column, told_to_ignore_it], tmp_path / "blend").metrics["ndcg@10"] > 0
+    with pytest.raises(nextstop.UsageError, match="differ in --type"):
+        nextstop.blend([fit("buy_again"), told_to_ignore_it], tmp_path / "mixed")
+
+
 def test_what_was_stored_without_a_goal_keeps_the_order_of_its_rows(tmp_path):
     flags = {"predict": "event", "type": "none"}
     nextstop.sweep("transitions", FRAME, trials=1, out=tmp_path / "study", quiet=True, **flags)
@@ -153,11 +161,12 @@ def test_what_was_stored_without_a_goal_keeps_the_order_of_its_rows(tmp_path):
     [
         ({"cut": "1999-01-01"}, "outside the log"),
         ({"cut": pd.Timestamp("2031-01-01")}, "outside the log"),
-        ({"cut": "soon"}, "--cut"),
+        ({"cut": "soon"}, "^--cut soon is not like the log's times, which are dates"),
+        ({"cut": "2023-13-45"}, "^--cut 2023-13-45 is not like"),
         ({"cut": "12"}, "not like the log's times"),
         ({"cut": CUT, "split": "last"}, "for the time split"),
         ({"cut": int(FRAME["timestamp"].max()), "predict": "7d"}, "no whole window"),
-        ({"predict": "3000d"}, "Too little data"),
+        ({"predict": "3000d"}, "--predict 3000d is too long for a log from 2023"),
     ],
 )
 def test_a_goal_that_cannot_be_scored_is_refused(flags, message):
