@@ -18,6 +18,7 @@ from datamodules.errors import UsageError
 from datamodules.events import Events, Queries
 from datamodules.logs.from_lists import queries_from_lists
 from datamodules.logs.log import MAX_SEQUENCE_LENGTH
+from datamodules.logs.marks import LIST_MARKS
 from datamodules.options import USER
 from datamodules.utils.terminal import say
 from datamodules.utils.threads import thread_count, thread_pool
@@ -29,7 +30,6 @@ from nextstop.settings import MAX_RECOMMENDATIONS
 MAX_BYTES = 8 * 2**20
 MAX_QUERIES = 1000
 MAX_ANSWERS = 1_000_000
-MARKS = ("types", "weights", "targets")
 
 Id = StrictStr | StrictInt
 Value = StrictStr | StrictInt | float | list[float] | None
@@ -164,7 +164,7 @@ def _group_by_fields(queries: list[Query]) -> list[list[int]]:
     """The indices of the queries, in groups that carry the same fields and so can be ranked as one batch."""
     groups: dict[tuple, list[int]] = {}
     for index, query in enumerate(queries):
-        missing = tuple(getattr(query, name) is None for name in ("times", "user", "sequence", *MARKS))
+        missing = tuple(getattr(query, name) is None for name in ("times", "user", "sequence", *LIST_MARKS))
         signature = (missing, frozenset(query.fields), frozenset(query.context))
         groups.setdefault(signature, []).append(index)
     return list(groups.values())
@@ -173,6 +173,7 @@ def _group_by_fields(queries: list[Query]) -> list[list[int]]:
 def _encode(run: Run, queries: list[Query]) -> Queries:
     """One batch from queries that all carry the same fields."""
     first = queries[0]
+    given_marks = [name for name in LIST_MARKS if getattr(first, name) is not None]
     return queries_from_lists(
         [query.history for query in queries],
         run.vocabulary,
@@ -183,7 +184,7 @@ def _encode(run: Run, queries: list[Query]) -> Queries:
         users=None if first.user is None else [query.user for query in queries],
         ids=None if first.sequence is None else [query.sequence for query in queries],
         options=run.record.options,
-        marks={name: [getattr(query, name) for query in queries] for name in MARKS if getattr(first, name) is not None},
+        marks={name: [getattr(query, name) for query in queries] for name in given_marks},
     )
 
 

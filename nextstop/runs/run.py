@@ -213,9 +213,8 @@ class Run:
         held_out = self._new_targets(log, skip_trained)
         n_items = len(self.vocabulary)
         depth = min(max(*CUT_OFFS, chosen.k), n_items)
-        counts = disk.taken(
-            np.append(self.model.catalogue.counts, 0), held_out.targets.values
-        )  # NO_ITEM picks the appended 0
+        # NO_ITEM picks the appended 0.
+        counts = disk.taken(np.append(self.model.catalogue.counts, 0), held_out.targets.values)
 
         def items_of(rows: slice) -> np.ndarray:
             return self.rank(held_out.queries.view(rows), depth).items
