@@ -105,7 +105,8 @@ def read_weights(column: pd.Series, options: DataOptions, advice: str = "") -> n
     weights = numbers(column, options.decimal)
     is_valid = (weights >= 0) & (weights <= MAX_WEIGHT)
     if not is_valid.all():
-        raise bad_cell(column, ~is_valid, f"is no weight, which is a number from 0 to {MAX_WEIGHT:g}.{advice}")
+        complaint = f"is no weight, which is a number from 0 to {MAX_WEIGHT:g}.{advice}"
+        raise bad_cell(texts(column), ~is_valid, complaint)  # an empty cell is quoted as such, and not as 'nan'
     return weights.astype(np.float32)
 
 

@@ -62,7 +62,7 @@ class PlainText(NamedTuple):
     def rows(self, positions: list[int], size: int) -> Iterator[pd.DataFrame]:
         """The cells at these positions, indexed by the line on which their row starts. Empty rows are left out."""
         cells = [f"c{position}" for position in range(self.width)]
-        is_filled = f"(coalesce(nullif(c0, ' '), {', '.join([*cells[1:], 'NULL'])}) IS NOT NULL)"
+        is_filled = f"(coalesce(nullif(ltrim(c0), ''), {', '.join([*cells[1:], 'NULL'])}) IS NOT NULL)"
         whole_row = f"concat({', '.join(cells)})"
         n_lines = f"1 + strlen({whole_row}) - strlen(replace({whole_row}, chr(10), ''))" if self.has_quotes else "1"
         wanted = [cells[position] for position in positions]

@@ -135,7 +135,7 @@ def test_a_list_of_marks_needs_one_for_each_item(flags):
         ({}, {"weight": "amount"}, r"no column 'amount' \(--weight\)"),
         ({}, {"weight": "event"}, "'buy' in 'event' on row 1 is not a number"),
         ({"quantity": FRAME["quantity"] - 1}, {"weight": "quantity"}, "is no weight.*--where 'quantity>0'"),
-        ({"quantity": None}, {"weight": "quantity"}, "is no weight"),
+        ({"quantity": None}, {"weight": "quantity"}, "'' in 'quantity' on row 1 is no weight"),
         ({"quantity": np.inf}, {"weight": "quantity"}, "is no weight"),
         ({"quantity": 0}, {"weight": "quantity"}, "Every weight in 'quantity' is 0"),
         ({"quantity": [[1, 2]] * len(FRAME)}, {"weight": "quantity"}, "not a number"),

@@ -92,6 +92,11 @@ def test_a_query_may_have_several_answers_and_each_counts_once(tmp_path, body):
     assert read_truth(tmp_path / "file").to_numpy().tolist() == [["2", "8"], ["2", "7"], ["1", "5"]]
 
 
+def test_a_line_of_spaces_is_no_answer(tmp_path):
+    (tmp_path / "file").write_text("user,item\n1,a\n   \n1,b\n")
+    assert read_truth(tmp_path / "file")["item_id"].tolist() == ["a", "b"]
+
+
 @pytest.mark.parametrize(
     ("read", "body", "message"),
     [
