@@ -26,17 +26,21 @@ DESKDROP_SHARE = 0.8
 """Of Deskdrop's events, the oldest so many are fitted on."""
 
 
+def command(*words: str | Path) -> None:
+    subprocess.run([*CLI, *words], check=True)
+
+
 def recommendations(train: pd.DataFrame, histories: pd.DataFrame, folder: Path, flags: Sequence[str]) -> pd.DataFrame:
     """Fits on one log, and gives the top K after each history of the other, as `user, item`."""
     folder.mkdir(parents=True, exist_ok=True)
     train.to_parquet(folder / "train.parquet", index=False)
     histories.to_parquet(folder / "histories.parquet", index=False)
     started = time.time()
-    fit = ["fit", "--model", "auto", "--split", "none", "--data", folder / "train.parquet", "--overwrite", *flags]
-    subprocess.run([*CLI, *fit, "--out", folder / "run"], check=True)
+    fit = ["fit", "--model", "auto", "--split", "none", "--overwrite", *flags]
+    command(*fit, "--data", folder / "train.parquet", "--out", folder / "run")
     print(f"{folder.name}: fitted in {time.time() - started:.0f} s")
-    recommend = ["recommend", "--run", folder / "run", "--data", folder / "histories.parquet", "--k", str(K)]
-    subprocess.run([*CLI, *recommend, "--out", folder / "lists.parquet"], check=True)
+    recommend = ["recommend", "--run", str(folder / "run"), "--k", str(K)]
+    command(*recommend, "--data", folder / "histories.parquet", "--out", folder / "lists.parquet")
     return pd.read_parquet(folder / "lists.parquet").rename(columns={"sequence_id": "user", "item_id": "item"})
 
 
