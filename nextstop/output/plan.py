@@ -35,7 +35,7 @@ def goal_of(log: Log) -> str:
 def _cut(log: Log, folds: list[Fold]) -> Iterator[str]:
     for fold in folds:
         if fold.cut is not None:
-            at_cut = "The sequences that were there by then and went on are asked what came next."
+            at_cut = "The sequences that were there by then and went on are asked for their next targets."
             seeded = "Each sequence that goes on after it gives one seeded query."
             yield f"Cut: {log.time_text(fold.cut)}. {at_cut if fold.asks_at_cut else seeded}"
 

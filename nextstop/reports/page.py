@@ -25,7 +25,7 @@ SPLIT_DESCRIPTIONS = {
     "folds": "The sequences were split into folds, and each one's last targets predicted from the other folds.",
     "none": "Nothing was held out, so there are no scores.",
 }
-AT_THE_CUT = "Everything was fitted on the events before the cut, and its sequences were asked what came next."
+AT_THE_CUT = "Everything was fitted on the events before the cut, and its sequences were asked for their next targets."
 
 
 def report(runs: Sequence[str | Path | Run], out: str | Path) -> None:

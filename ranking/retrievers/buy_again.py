@@ -1,10 +1,13 @@
 """A sequence's own items, by how often and how lately it chose them, and how readily each is chosen again."""
 
+from functools import partial
+
 import numpy as np
 from pydantic import Field
 
 from datamodules.events import Events
 from datamodules.kinds import count_kinds, kinds_of, marks_of
+from datamodules.options import WEIGHT
 from datamodules.steps import previous_rows, step_ages
 from datamodules.validation.metrics import Metric
 from datamodules.validation.openings import hold_out
@@ -15,6 +18,7 @@ from ranking.retrievers.neighbour_table import Neighbours
 from zoo.contract import Context, State
 
 DECAYS = (0.9, 1.0, 0.97, 0.75, 0.5, 0.1)
+WEIGHT_POWERS = (1.0, 0.5, 0.0)
 """What a fit chooses from. The first wins a tie."""
 EVENTS_TO_CHOOSE_BY = 300_000
 SEQUENCES_TO_CHOOSE_BY = 4000
@@ -27,6 +31,7 @@ class BuyAgainState(State):
     """What the history is weighed by."""
 
     decay: float = 1.0
+    weight_power: float = 1.0
     types: list[str] = Field(default_factory=list)
     marks: list[str] = Field(default_factory=list)
 
@@ -46,22 +51,29 @@ class BuyAgain(NeighbourModel[BuyAgainConfig]):
         self.state.types = list(events.schema.types)
         self.state.marks = sorted(marks_of(events))
         item_rates, self.kind_rates = _rates(events)
-        # The rates have seen the targets by which the decay is chosen, so they join only afterwards.
+        # The rates have seen the targets by which the weighting is chosen, so they join only afterwards.
         self._set_table(_own_neighbours(np.ones(events.n_items)))
-        self.state.decay = self.config.decay or self._best_decay(events, context.metric)
+        self._choose_weighting(events, context.metric)
         self._set_table(_own_neighbours(item_rates**self.config.rate_power))
 
-    def _best_decay(self, events: Events, metric: Metric) -> float:
-        """The one that best predicts the last targets of some sequences. Their order is that of a hash."""
+    def _choose_weighting(self, events: Events, metric: Metric) -> None:
+        """Settles what the spec leaves open, by the last targets of some sequences. Their order is that of a hash."""
+        config = self.config
+        choices = {
+            "decay": DECAYS if config.decay is None else [config.decay],
+            "weight_power": WEIGHT_POWERS if config.weight_power is None else [config.weight_power],
+        }
         n_sequences = min(int(events.offsets.searchsorted(EVENTS_TO_CHOOSE_BY)), SEQUENCES_TO_CHOOSE_BY)
         some = events.view(slice(n_sequences))
         held_out = hold_out(some, *last_targets(some))
 
-        def score(decay: float) -> float:
-            self.state.decay = decay
+        def score(name: str, value: float) -> float:
+            setattr(self.state, name, value)
             return metric.of(self.top_k(held_out.queries, metric.k).items, held_out.targets)
 
-        return max(DECAYS, key=score) if len(held_out) else DECAYS[0]
+        for name, values in choices.items():
+            is_open = len(values) > 1 and len(held_out) and (name == "decay" or WEIGHT in events.columns)
+            setattr(self.state, name, max(values, key=partial(score, name)) if is_open else values[0])
 
     def prefers(self) -> set[str]:
         return set(self.state.marks)
@@ -69,7 +81,8 @@ class BuyAgain(NeighbourModel[BuyAgainConfig]):
     def _weighted_history(self, history: Events) -> tuple[Events, np.ndarray]:
         by_age = np.maximum(self.state.decay ** step_ages(history), LEAST_WEIGHT)
         by_kind = self.kind_rates[kinds_of(history, self.state.types)] ** self.config.rate_power
-        return history, by_age * by_kind * history.weights
+        by_role = np.where(history.is_target, 1, max(self.config.evidence, LEAST_WEIGHT))
+        return history, by_age * by_kind * by_role * history.weights**self.state.weight_power
 
 
 def _own_neighbours(weights: np.ndarray) -> Neighbours:

@@ -51,6 +51,10 @@ class BuyAgainConfig(ModelConfig):
     """The factor on an event for each step since. Null: the best of a few on the training sequences' last steps."""
     rate_power: NonNegativeFloat = 0.5
     """A count is multiplied by the rates at which its item and its kind of event lead to a repeat, to this power."""
+    weight_power: Share | None = None
+    """An event counts by its `--weight` to this power. Null: chosen like `decay`, since bulk orders can drown habits."""
+    evidence: Share = 1.0
+    """The factor on an event that is no target."""
 
 
 class SimilarUsersConfig(ModelConfig):

@@ -12,6 +12,7 @@ from datamodules.options import TYPE, WEIGHT
 from datamodules.reading import read_log
 from datamodules.steps import MAX_EVENTS_IN_REACH
 from datamodules.validation.splits import split_last
+from nextstop.specs import load_spec
 from ranking.retrievers.config import BuyAgainConfig, Fading, ItemCFConfig, SimilarUsersConfig, TransitionsConfig
 from tests.support import PURCHASES, baskets, context_in
 
@@ -94,8 +95,23 @@ def test_buy_again_equals_its_formula(tmp_path):
     item_rates, kind_rates = ((hits + 3) / (tries * hits.sum() / tries.sum() + 3) for hits, tries in (by_item, by_kind))
     plain = np.zeros((len(sequences), N_ITEMS))
     for a in (event for sequence in sequences for event in sequence):
-        plain[a.owner, a.item] += a.weight * 0.8**a.age * (item_rates[a.item] * kind_rates[int(a.is_target)]) ** 0.7
-    np.testing.assert_allclose(scores_of(BuyAgainConfig(decay=0.8, rate_power=0.7), EVENTS, tmp_path), plain, rtol=1e-5)
+        rates = item_rates[a.item] * kind_rates[int(a.is_target)]
+        plain[a.owner, a.item] += a.weight**0.5 * 0.8**a.age * rates**0.7 * (1 if a.is_target else 0.3)
+    config = BuyAgainConfig(decay=0.8, rate_power=0.7, weight_power=0.5, evidence=0.3)
+    np.testing.assert_allclose(scores_of(config, EVENTS, tmp_path), plain, rtol=1e-5)
+
+
+def test_most_bought_counts_targets_without_their_weights(tmp_path):
+    targets = EVENTS.where(EVENTS.is_target)
+    counts = [targets.take([owner]).counts for owner in range(targets.n_sequences)]
+    np.testing.assert_allclose(scores_of(load_spec("most_bought").config, EVENTS, tmp_path), counts, atol=1e-6)
+
+
+def test_buy_again_does_not_let_bulk_orders_drown_habits(tmp_path):
+    events = Events.from_lists([[user + 30, user, user, user] for user in range(30)], 60)
+    events = replace(events, columns={WEIGHT: np.where(events.items >= 30, 500, 1).astype(np.float32)})
+    model = context_in(tmp_path, repeats=True).fit("model", BuyAgainConfig(decay=1), events)
+    assert model.top_k(Queries(events), 1).items[:, 0].tolist() == list(range(30))
 
 
 def test_buy_again_counts_unknown_types_and_bare_items_as_average(tmp_path):
