@@ -49,6 +49,13 @@ def fit(out: Path | None, **options: Any) -> None:
     _show_run(nextstop.fit(out=out, **options))
 
 
+def update(**options: Any) -> None:
+    """Add events and items to a run, far sooner than a new fit would."""
+    from nextstop.commands.update import update
+
+    _show_run(update(**options))
+
+
 def recommend(
     run: Path,
     data: list[Path] | None,
@@ -180,6 +187,12 @@ def build_parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="RUN", help="The run folder. Default: runs/MODEL.")
     add("--resume", action="store_true", help="Go on from where an interrupted fit stopped.")
     add("--overwrite", action="store_true", help="Replace the run in --out, reusing the stages that are unchanged.")
+
+    add = command(update, DataOptions, Resources)
+    add("--run", type=Path, required=True, help="A run folder.")
+    add("--items", metavar="PATH", help="New or changed rows of the item table.")
+    add("--out", type=Path, required=True, metavar="RUN", help="The new run folder. It may be --run itself.")
+    add("--overwrite", action="store_true", help="Replace the run in --out, once the new one is whole.")
 
     add = command(recommend, DataOptions)
     add("--run", type=Path, required=True, help="A run folder.")

@@ -104,8 +104,13 @@ class Encoder:
         self.statistics = TripStatistics(section("statistics", arrays))
 
     @classmethod
-    def fit(cls, events: Events, backwards: Events, options: InputOptions, repeats: bool) -> tuple[Self, Encoded]:
-        """The encoder, and the training rows: those of `events`, then those of their reversed copies."""
+    def fit(
+        cls, events: Events, backwards: Events, options: InputOptions, repeats: bool, earlier: Self | None = None
+    ) -> tuple[Self, Encoded]:
+        """The encoder, and the training rows: those of `events`, then those of their reversed copies.
+
+        It takes the features of an `earlier` one, with their tables and scales, so that its network's layers still fit.
+        """
         trained = np.flatnonzero(events.counts > rare_limit(events, options))
         if not len(trained):
             raise UsageError(f"No item has more than {options.rare} events. Lower `rare`.")
@@ -113,13 +118,15 @@ class Encoder:
         classes = np.concatenate([trained, content_only]).astype(np.int32)
         tokens = _token_table(classes, events.n_items)
 
-        features = list(_features_of(events, options, len(backwards) > 0))
+        features = list(earlier.shape.features if earlier else _features_of(events, options, len(backwards) > 0))
         statistics = TripStatistics.of(TripView(events, options), [f.name for f in features if f.built_in])
         arrays = {"classes": classes, "tokens": tokens, **prefixed("statistics", statistics.arrays)}
         raw = _raw_training_values(features, events, backwards, options, statistics)
         for index, feature in enumerate(features):
-            values = raw[feature.name]
-            table, size = _table_of(feature, regulars(events) if feature.name == REGULAR else values)
+            if earlier:
+                table, size = earlier.arrays[f"tables.{feature.name}"], feature.size
+            else:
+                table, size = _table_of(feature, regulars(events) if feature.name == REGULAR else raw[feature.name])
             arrays[f"tables.{feature.name}"] = table
             features[index] = feature.model_copy(update={"size": size})
         shape = Shape(

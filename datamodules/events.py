@@ -1,6 +1,7 @@
 """The columnar event store, and the queries that are cut from it."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,7 @@ from datamodules.utils.arrays import (
     spans_in_pieces,
 )
 from datamodules.utils.hashing import fingerprint
+from datamodules.vocabulary import NO_ITEM
 
 Arrays = Mapping[str, np.ndarray]
 UNDATED = np.iinfo(np.int64).min
@@ -82,6 +84,18 @@ class Events:
         items = np.concatenate([*sequences, []]).astype(np.int32)
         positions = spans(np.zeros_like(lengths), lengths)
         return cls(Schema(n_items=n_items), items, positions, offsets_of(lengths), np.arange(len(lengths)))
+
+    @classmethod
+    def join(cls, parts: Iterable[Self]) -> Self:
+        """The parts' sequences one after another, with the last part's schema. Only one is held at a time."""
+        joined: dict[str, disk.GrowingArray] = defaultdict(disk.GrowingArray)
+        for part in parts:
+            own = replace(part, offsets=part.lengths, content={}, available_from=None)
+            for name, values in own.arrays().items():
+                joined[name].append(values)
+        arrays = {name: values.finish() for name, values in joined.items()}
+        whole = cls.from_arrays(part.schema, arrays | {"offsets": offsets_of(arrays["offsets"])})
+        return replace(whole, content=part.content, available_from=part.available_from)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -349,6 +363,13 @@ class Queries:
     def view(self, rows: slice) -> "Queries":
         """Like `take` for consecutive queries, without a copy."""
         return Queries(self.history.view(rows), pick(self.coming, rows), self.existing)
+
+    def within(self, n_items: int) -> "Queries":
+        """The same queries for a model from when there were only the first `n_items` items."""
+        old = self.history
+        items = np.where(old.items < n_items, old.items, np.int32(NO_ITEM))
+        history = replace(old, schema=old.schema.model_copy(update={"n_items": n_items}), items=items)
+        return Queries(history, self.coming, None if self.existing is None else self.existing[:n_items])
 
     def bare(self) -> "Queries":
         """The same queries with items alone: no times, columns, traits or ids."""

@@ -22,6 +22,7 @@ def read_log(
     items: DataSource | None = None,
     vocabulary: Vocabulary | None = None,
     remembered: Collection[str] = (),
+    is_update: bool = False,
 ) -> Log:
     """Reads a table in files or a frame, lines of items, a contest's folder or, for None, the built-in synthetic trips.
 
@@ -31,7 +32,7 @@ def read_log(
         if given is not None:
             check_source(name, given)
     with ExitStack() as resources:
-        request = LogRequest(source, options, columns, vocabulary, remembered, resources)
+        request = LogRequest(source, options, columns, vocabulary, remembered, resources, is_update)
         layout = next(layout for layout in layouts().values() if layout.recognises(request))
         log = layout.read(request)
     pa.default_memory_pool().release_unused()  # NumPy could not reuse what Arrow keeps

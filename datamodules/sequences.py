@@ -1,6 +1,7 @@
 """The LightningDataModule of the sequence networks."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +19,13 @@ from datamodules.network_inputs.options import InputOptions
 from datamodules.network_inputs.packing import PADDING, PackedRows, Packing, Windows
 from datamodules.network_inputs.shards import shards_of
 from datamodules.network_inputs.step_sets import Drawn, TargetSets
-from datamodules.steps import step_heads
+from datamodules.steps import step_heads, step_starts
 from datamodules.utils import disk
+from datamodules.utils.arrays import spans
 
 USER_DROPOUT = 0.15
+REPLAY = 1.0
+"""An epoch of an update has so many old slots for each of those in windows with new events."""
 
 
 class Step(NamedTuple):
@@ -56,6 +60,10 @@ class _PackedShard(NamedTuple):
 
     number: int
     windows: Windows
+    is_old: np.ndarray
+    """For each window: whether it holds no new event, so that an epoch may leave it out."""
+    taken: np.ndarray
+    """Which windows an epoch takes, once they are ordered by length, and within a length the new ones first."""
     packing: Packing
     n_steps: int
 
@@ -87,7 +95,19 @@ class SequenceDataModule(LightningDataModule):
     An epoch goes through the log's shards in a random order, and shuffles within each.
     """
 
-    def __init__(self, events: Events, options: InputOptions, seed: int = 0, repeats: bool = True) -> None:
+    def __init__(
+        self,
+        events: Events,
+        options: InputOptions,
+        seed: int = 0,
+        repeats: bool = True,
+        earlier: Encoder | None = None,
+        is_new: np.ndarray | None = None,
+    ) -> None:
+        """For an update, `earlier` is the encoder so far, and `is_new` masks the events that its network has not seen.
+
+        An epoch then takes the windows that hold any, and a fresh sample of the others, lest it forget them.
+        """
         super().__init__()
         if not events.lengths.all():
             events = events.take(disk.rows_where(events.lengths))
@@ -95,7 +115,8 @@ class SequenceDataModule(LightningDataModule):
         self.options = options
         self.seed = seed
         self.events = events
-        self.encoder, self.encoded = Encoder.fit(events, backwards, options, repeats)
+        self.encoder, self.encoded = Encoder.fit(events, backwards, options, repeats, earlier)
+        self._new_steps = None if is_new is None else _new_steps(events, is_new)
 
         window = events.goal.window if options.objective == "causal" else None  # a masked slot sees the later steps
         sets = self.encoded.sets
@@ -186,8 +207,8 @@ class SequenceDataModule(LightningDataModule):
         """Shuffles the rows, and the windows of equal length, so that every epoch has the same number of steps."""
         random = np.random.default_rng([self.seed, epoch, steps.start])
         lengths = shard.windows.lengths
-        order = np.argsort(lengths + random.random(len(lengths)) / 2)  # noise below 1 only breaks ties
-        rows = shard.packing.fill(shard.windows.take(order))
+        order = np.argsort(lengths + (shard.is_old + random.random(len(lengths))) / 2)  # what is added only breaks ties
+        rows = shard.packing.fill(shard.windows.take(order[shard.taken]))
         batches = np.array_split(random.permutation(shard.packing.n_rows), len(steps))
         return _Plan(epoch, steps, rows, batches)
 
@@ -195,12 +216,20 @@ class SequenceDataModule(LightningDataModule):
         """The shard with this number. Only the latest is kept."""
         if self._last_packed is None or self._last_packed.number != number:
             windows = self._shards[number].windows(self.options)
-            packing = Packing.of(windows.lengths)
-            n_slots = int(windows.lengths.sum())
-            batch_size = self.options.batch_size or np.clip(n_slots // 128, 256, 4096)
-            n_steps = int(np.clip(round(n_slots / batch_size), 1, packing.n_rows))
-            self._last_packed = _PackedShard(number, windows, packing, n_steps)
+            is_old = self._are_old(windows)
+            taken = _taken_windows(windows.lengths, is_old)
+            lengths = windows.lengths[taken]
+            packing = Packing.of(lengths)
+            batch_size = self.options.batch_size or np.clip(lengths.sum() // 128, 256, 4096)
+            n_steps = int(np.clip(round(lengths.sum() / batch_size), 1, packing.n_rows))
+            self._last_packed = _PackedShard(number, windows, is_old, taken, packing, n_steps)
         return self._last_packed
+
+    def _are_old(self, windows: Windows) -> np.ndarray:
+        if self._new_steps is None:
+            return np.zeros(len(windows.starts), bool)
+        n_new_before = partial(disk.places_in, self._new_steps)
+        return n_new_before(windows.starts) == n_new_before(windows.starts + windows.lengths)
 
     def _slots_to_predict(self, rows: PackedRows, has_target: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Mask of the slots that count for the loss."""
@@ -234,6 +263,23 @@ class SequenceDataModule(LightningDataModule):
         bounds = self._cumulative_probabilities
         tokens = np.searchsorted(bounds[:-1], points[points < bounds[-1]])
         return torch.from_numpy(tokens), torch.from_numpy(np.log(self._probabilities[tokens])).float()
+
+
+def _new_steps(events: Events, is_new: np.ndarray) -> np.ndarray:
+    """The numbers of the steps that hold a new event, in order."""
+    return disk.places_in(disk.rows_where(step_starts(events)), disk.rows_where(is_new), side="right") - 1
+
+
+def _taken_windows(lengths: np.ndarray, is_old: np.ndarray) -> np.ndarray:
+    """`_PackedShard.taken` for windows in the order of length: all new ones, and a share of the old of each length."""
+    if not is_old.any():
+        return np.arange(len(lengths))
+    is_old = is_old[np.lexsort((is_old, lengths))]
+    n_replayed = max(REPLAY * lengths[~is_old].sum(), lengths.max())
+    share = min(n_replayed / lengths[is_old].sum(), 1)
+    is_replayed = np.diff(np.ceil(np.cumsum(is_old) * share), prepend=0) > 0
+    n_taken = np.bincount(lengths[~is_old | is_replayed], minlength=lengths.max() + 1)
+    return spans(lengths.searchsorted(np.arange(len(n_taken))), n_taken)
 
 
 def inclusion_probabilities(weights: np.ndarray, size: int) -> np.ndarray:

@@ -14,7 +14,10 @@ NO_ITEM = -1
 
 
 class Vocabulary:
-    """Maps a run's item ids to integer codes. Codes follow the ids' hashes, not row order or alphabetical order."""
+    """Maps a run's item ids to integer codes. Codes follow the ids' hashes, not row order or alphabetical order.
+
+    Items that an update adds come after all the others, so a code never changes.
+    """
 
     def __init__(self, ids: np.ndarray) -> None:
         self.ids = ids
@@ -24,6 +27,11 @@ class Vocabulary:
         """The vocabulary of the distinct values in `ids`."""
         distinct = pd.unique(np.asarray(ids, dtype=object))
         return cls(distinct[np.argsort(keys_of(distinct), kind="stable")])
+
+    def extended(self, ids: np.ndarray) -> "Vocabulary":
+        """This vocabulary, followed by those of the ids that it lacks."""
+        added = Vocabulary.of(ids[self.encode(ids) == NO_ITEM])
+        return Vocabulary(np.concatenate([self.ids, added.ids]))
 
     def __len__(self) -> int:
         return len(self.ids)

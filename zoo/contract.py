@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, TypeVar, cast
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -73,6 +73,11 @@ class Context(Protocol):
         A config that needs validation and is given none is tuned on an inner fold, then refitted on all `events`.
         If its time does not last for one epoch, it raises `OutOfTime`. A `refit` never does: what follows counts on it.
         """
+
+    def update(
+        self, name: str, earlier: "Model", events: Events, is_new: np.ndarray, budget: Budget | None = None
+    ) -> "Model":
+        """A child model: `earlier`, brought up to date with these events. `Model.update` describes the arguments."""
 
     def remember(
         self, name: str, inputs: list[str], compute: Callable[[], tuple[Arrays, bool]], keep: bool = True
@@ -151,6 +156,15 @@ class Model(ABC, Generic[Config]):
         """Call `context.fit` instead, which also stores the model."""
         self.catalogue = Catalogue.of(events, context.repeats)
         self._fit(events, context)
+
+    def update(self, earlier: Self, events: Events, is_new: np.ndarray, context: Context) -> None:
+        """Like `fit`, given an earlier model that was fitted on the events outside the mask `is_new`.
+
+        Item codes keep their meaning, and there may be more of them. `earlier` must be left as it is.
+        By default this is a fit with the earlier one's choices, so counts are exact. Call `context.update` instead.
+        """
+        self.config = cast(Config, earlier.refit_config())
+        self.fit(events, context)
 
     def top_k(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking:
         """Each query's best k items, within the mask `allowed`. Popular items complete a short list."""

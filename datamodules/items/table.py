@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from datamodules.errors import UsageError
-from datamodules.events import UNDATED, Arrays, Events
+from datamodules.events import UNDATED, Arrays, Events, Queries
 from datamodules.items.column_types import content_of
 from datamodules.logs.ids import PLACEHOLDERS
 from datamodules.logs.log import Log
@@ -37,12 +37,42 @@ class _ItemTable(NamedTuple):
     titles: np.ndarray | None
     available_from: np.ndarray | None
     notes: list[str]
+    rows: pd.DataFrame
+    """As they were read, with the column of ids first."""
 
 
 def with_items(log: Log, source: DataSource) -> Log:
     """Adds the items' content, and the items that have no events."""
-    table = _read_items(source, log)
-    vocabulary = Vocabulary.of(np.concatenate([log.vocabulary.ids, table.ids]))
+    with about(_label(source)):
+        table = _described(_rows_of(source, log), log)
+    return _with_table(log, table, Vocabulary.of(np.concatenate([log.vocabulary.ids, table.ids])))
+
+
+def with_more_items(log: Log, source: DataSource | None) -> Log:
+    """A run's log, whose vocabulary may have grown, with the rows of `source` in place of those items' older ones."""
+    if source is None:
+        return _with_room_for_new_items(log)
+    with about(_label(source)):
+        rows = _rows_of(source, log)
+        table = _described(rows if log.item_table is None else _merged_rows(log.item_table, rows), log)
+    blank = replace(log, events=replace(log.events, content={}), titles=log.titles[:0])
+    return _with_table(replace(blank, queries=Queries(blank.events)), table, log.vocabulary.extended(table.ids))
+
+
+def _with_room_for_new_items(log: Log) -> Log:
+    """The items that the table does not list get no content, title or date."""
+
+    def padded(rows: np.ndarray, filler: object) -> np.ndarray:
+        shape = (len(log.vocabulary) - len(rows), *rows.shape[1:])
+        return np.concatenate([rows, np.full(shape, filler, rows.dtype)])
+
+    dates = log.events.available_from
+    content = {name: padded(rows, 0) for name, rows in log.events.content.items()}
+    events = replace(log.events, content=content, available_from=None if dates is None else padded(dates, UNDATED))
+    return replace(log, events=events, titles=padded(log.titles, ""))
+
+
+def _with_table(log: Log, table: _ItemTable, vocabulary: Vocabulary) -> Log:
     codes = vocabulary.encode(log.vocabulary.ids)
     schema = log.events.schema.model_copy(update={"n_items": len(vocabulary)})
     content = {name: by_code(rows, log.vocabulary.ids, vocabulary) for name, rows in log.events.content.items()}
@@ -61,7 +91,8 @@ def with_items(log: Log, source: DataSource) -> Log:
     history = log.queries.history
     queries = replace(log.queries, history=events if history is log.events else recoded(history))
     notes = log.notes + table.notes
-    return replace(log, events=events, vocabulary=vocabulary, queries=queries, notes=notes, has_item_table=True)
+    log = replace(log, events=events, vocabulary=vocabulary, queries=queries, notes=notes)
+    return replace(log, has_item_table=True, item_table=table.rows)
 
 
 def read_item_list(source: DataSource) -> list[str]:
@@ -87,26 +118,43 @@ def by_code(rows: np.ndarray, ids: np.ndarray, vocabulary: Vocabulary) -> np.nda
     return placed
 
 
-def _read_items(source: DataSource, log: Log) -> _ItemTable:
-    """Reads the item table. The log's item ids are only compared with the table's, and affect no vector."""
+def _label(source: DataSource) -> str:
+    return "items" if is_frame(source) else label_of(source)
+
+
+def _merged_rows(stored: pd.DataFrame, added: pd.DataFrame) -> pd.DataFrame:
+    """The added rows, after the stored ones of other items. A column whose type differs becomes text."""
+    key = stored.columns[0]
+    names = {name: find(stored.columns, name) or name for name in added.columns[1:]}
+    added = added.rename(columns={added.columns[0]: key, **names})
+    lacking = [name for name in stored.columns if name not in added and not is_row_number(name)]
+    if lacking:
+        raise UsageError(f"The run's item table has the column {lacking[0]!r}, and this one does not.")
+    stored = stored[~texts(stored[key]).isin(texts(added[key]))]
+    unlike = [name for name in added if name in stored and added[name].dtype != stored[name].dtype]
+    parts = [part.assign(**{name: texts(part[name]) for name in unlike}) for part in (stored, added)]
+    return pd.concat(parts, ignore_index=True).rename(lambda row: row + 1).rename_axis("row")
+
+
+def _described(table: pd.DataFrame, log: Log) -> _ItemTable:
+    """What the rows say. The log's item ids are only compared with the table's, and affect no vector."""
     options = log.options
     logged = log.vocabulary.ids
-    with about("items" if is_frame(source) else label_of(source)):
-        table, key = _table_and_id_column(source, log)
-        found = labels(table[key]).without(PLACEHOLDERS)
-        own = Vocabulary.of(found.texts)
-        described = np.count_nonzero(own.encode(logged) != NO_ITEM)
-        if not described:
-            raise UsageError(f"No id in {key!r} ({listed(own.ids, 3)}) is an item of the log ({listed(logged, 3)}).")
-        has_id = found.codes >= 0
-        date_column = find(table.columns, AVAILABLE_FROM)
-        describing = [(name, column) for name, column in table.items() if name not in (key, date_column)]
-        columns = [column[has_id] for name, column in describing if not is_row_number(str(name))]
-        owners = own.encode(found.texts)[found.codes[has_id]]
-        parts, used = content_of(columns, owners, len(own), options)
-        title = find(table.columns, *TITLE_NAMES)
-        titles = texts(table[title][has_id]).groupby(owners).max().to_numpy(object) if title else None
-        dates = _available_from(table[date_column][has_id], owners, len(own), log) if date_column else None
+    key = table.columns[0]
+    found = labels(table[key]).without(PLACEHOLDERS)
+    own = Vocabulary.of(found.texts)
+    described = np.count_nonzero(own.encode(logged) != NO_ITEM)
+    if not described:
+        raise UsageError(f"No id in {key!r} ({listed(own.ids, 3)}) is an item of the log ({listed(logged, 3)}).")
+    has_id = found.codes >= 0
+    date_column = find(table.columns, AVAILABLE_FROM)
+    describing = [(name, column) for name, column in table.items() if name not in (key, date_column)]
+    columns = [column[has_id] for name, column in describing if not is_row_number(str(name))]
+    owners = own.encode(found.texts)[found.codes[has_id]]
+    parts, used = content_of(columns, owners, len(own), options)
+    title = find(table.columns, *TITLE_NAMES)
+    titles = texts(table[title][has_id]).groupby(owners).max().to_numpy(object) if title else None
+    dates = _available_from(table[date_column][has_id], owners, len(own), log) if date_column else None
     note = f"--items describes {described:,} of the log's {len(logged):,} items, and {len(own) - described:,} more"
     notes = [f"{note}: {used}." if parts else f"{note}, but no two items have anything in common."]
     if len(own) > described and dates is None:
@@ -115,11 +163,14 @@ def _read_items(source: DataSource, log: Log) -> _ItemTable:
         notes.append("--text-model is not used: --items has no column of text, such as a title or a description.")
     if len(own) < len(owners):
         notes.append(f"--items has {len(owners):,} rows for {len(own):,} items. The rows of one item are merged.")
-    return _ItemTable(own.ids, parts, titles, dates, notes)
+    return _ItemTable(own.ids, parts, titles, dates, notes, table)
 
 
-def _table_and_id_column(source: DataSource, log: Log) -> tuple[pd.DataFrame, str]:
-    """A table without a header is taken only if its first cell is a number or an item of the log."""
+def _rows_of(source: DataSource, log: Log) -> pd.DataFrame:
+    """The table, with the column of ids first.
+
+    One without a header is taken only if its first cell is a number or an item of the log.
+    """
     names = [name for name in (log.options.item, *ID_NAMES, *ITEMS) if name and not name.isdecimal()]
     with open_table(source, names) as table:
         first_cell = text_of(table.head.iat[0, 0])
@@ -129,7 +180,8 @@ def _table_and_id_column(source: DataSource, log: Log) -> tuple[pd.DataFrame, st
         if key is None or len(table.columns) < 2:
             raise UsageError(f"The columns are {listed(table.columns)}. It needs item_id and at least one more.")
         table.require([key])
-        return table.frame(), key
+        rows = table.frame()
+    return rows.iloc[:, np.argsort(rows.columns != key, kind="stable")]
 
 
 def _available_from(column: pd.Series, owners: np.ndarray, size: int, log: Log) -> np.ndarray | None:

@@ -77,18 +77,25 @@ def without_gaps(rows: LogRows, notes: list[str]) -> LogRows:
     return rows.drop(disk.joined(gaps_in(*piece) for piece in rows.pieces()), "without an item", notes)
 
 
-def coded_items(rows: LogRows, vocabulary: Vocabulary | None) -> tuple[Vocabulary, np.ndarray]:
-    """A run's vocabulary, or else that of the items which still have a row, and the code of each of `item_ids`."""
-    if vocabulary is not None:
-        return vocabulary, vocabulary.encode(rows.item_ids)
+def _items_with_rows(rows: LogRows) -> np.ndarray:
+    """Those of `item_ids` that still have a row, as indices. They go by their keys, as in a vocabulary."""
     has_row = np.zeros(len(rows.item_ids) + 1, bool)  # the last place takes the index -1
     for piece in disk.pieces(len(rows)):
         has_row[rows.items[piece]] = True
-    by_key = np.argsort(rows.item_keys)  # the order of every vocabulary
-    kept = by_key[has_row[by_key]]
-    codes = np.full(len(rows.item_ids), NO_ITEM, np.int32)
-    codes[kept] = np.arange(len(kept))
-    return Vocabulary(rows.item_ids[kept]), codes
+    by_key = np.argsort(rows.item_keys)
+    return by_key[has_row[by_key]]
+
+
+def coded_items(rows: LogRows, vocabulary: Vocabulary | None, extend: bool) -> tuple[Vocabulary, np.ndarray]:
+    """A run's vocabulary, extended if asked, or else that of the rows' items; and the code of each of `item_ids`."""
+    if vocabulary is None:
+        kept = _items_with_rows(rows)
+        codes = np.full(len(rows.item_ids), NO_ITEM, np.int32)
+        codes[kept] = np.arange(len(kept))
+        return Vocabulary(rows.item_ids[kept]), codes
+    if extend:
+        vocabulary = vocabulary.extended(rows.item_ids[_items_with_rows(rows)])
+    return vocabulary, vocabulary.encode(rows.item_ids)
 
 
 def to_events(rows: LogRows, codes: np.ndarray, schema: Schema) -> Events:

@@ -46,6 +46,8 @@ class Log:
     """By item code, where `--items` has a title or name column: the empty text for an item that has none."""
     has_item_table: bool = False
     """Whether `--items` was given."""
+    item_table: pd.DataFrame | None = None
+    """Its rows, with the column of ids first, so that an update can add to them."""
     sequence_type: pa.DataType | None = None
     item_type: pa.DataType | None = None
     """The types that the ids came in, if the source has types."""

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from datamodules.errors import UsageError
 from datamodules.logs.log import SYNTHETIC_MARKER, SYNTHETIC_TRIPS
 from datamodules.options import CONDITION_FLAGS, Column, DataOptions
 from datamodules.tables.column_roles import NO_COLUMN, USERS, USUAL, find, flagged, names_in, time_names
@@ -34,6 +35,8 @@ class LogRequest:
     """The names of the options that come from that run. One whose column is not there is passed over."""
     resources: ExitStack
     """Holds the table's temporary files until the log is read."""
+    is_update: bool = False
+    """Whether the events are to join that run's. Their items then extend the vocabulary, and no column may lack."""
 
     @property
     def is_queries(self) -> bool:
@@ -104,5 +107,7 @@ class LogRequest:
             conditions = getattr(options, flag)
             changes[flag] = [text for text in conditions if find(columns, Condition.parse(text).column)]
             passed_over += [f"--{flag} {text}" for text in conditions if text not in changes[flag]]
+        if passed_over and self.is_update:
+            raise UsageError(f"The run was fitted with {', '.join(passed_over)}, and there is no such column.")
         notes = [f"Passed over {', '.join(passed_over)}: there is no such column."] if passed_over else []
         return options.model_copy(update=changes), notes

@@ -8,9 +8,12 @@ import pyarrow as pa
 from datamodules.errors import UsageError
 from datamodules.tables.part import Part, as_array, as_column, as_piece
 from datamodules.tables.sources import ArrowFrame
+from datamodules.tables.values import texts
 
 TYPED_ROWS = 1000
 """A column of Python objects has the type of its first so many values."""
+ARROW_ERRORS = (pa.ArrowException, OverflowError, TypeError, UnicodeError)
+"""What Arrow raises for Python objects that have no common type."""
 
 
 def frame_part(frame: pd.DataFrame, form: str = "DataFrame") -> Part:
@@ -44,6 +47,18 @@ def arrow_part(frame: ArrowFrame) -> Part:
     return Part("DataFrame", names, read, table.schema.types, is_text=False)
 
 
+def as_table(frame: pd.DataFrame) -> pa.Table:
+    """The frame's columns, with text in place of one that mixes types."""
+
+    def values_of(column: pd.Series) -> pa.Array:
+        try:
+            return as_array(column)
+        except ARROW_ERRORS:
+            return as_array(texts(column))
+
+    return pa.table([values_of(column) for _, column in frame.items()], list(map(str, frame.columns)))
+
+
 def _row_numbers(start: int, size: int) -> pd.Index:
     return pd.RangeIndex(start + 1, start + 1 + size, name="row")
 
@@ -60,5 +75,5 @@ def _type_of(column: pd.Series) -> pa.DataType:
     sample = column.dropna().head(TYPED_ROWS) if column.dtype == object else column.head(1)
     try:
         return as_array(sample).type
-    except (pa.ArrowException, OverflowError, TypeError, UnicodeError):
+    except ARROW_ERRORS:
         return pa.null()

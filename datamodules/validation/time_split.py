@@ -9,7 +9,7 @@ from datamodules.events import Events
 from datamodules.steps import step_starts
 from datamodules.utils import disk
 from datamodules.utils.hashing import hash64
-from datamodules.validation.folds import Fold
+from datamodules.validation.folds import Fold, HeldOut
 from datamodules.validation.openings import Openings
 from datamodules.validation.samples import Sample
 
@@ -55,6 +55,19 @@ def split_by_time(events: Events, sample: Sample = Sample(), cut: int | None = N
         numbers = disk.taken(firsts, sequences) if asks_at_cut else disk.piecewise(draw_numbers, sequences)
         held_out = sample.hold_out(events, sequences, openings.positions(sequences, numbers))
     return replace(Fold.of(visible, held_out), cut=cut, asks_at_cut=bool(asks_at_cut))
+
+
+def hold_out_new(events: Events, is_new: np.ndarray, sample: Sample) -> HeldOut:
+    """A query for each sequence that has new targets after all its old events: the first of them."""
+    marked = replace(events, columns={"is_new": is_new})
+
+    def ends_of_old(piece: Events) -> np.ndarray:
+        return np.maximum.reduceat((piece.positions + 1) * ~piece.columns["is_new"], piece.first_rows)
+
+    openings = Openings(events)
+    firsts = openings.count_before(marked.piecewise(ends_of_old))
+    sequences = disk.rows_where(openings.counts > firsts)
+    return sample.hold_out(events, sequences, openings.positions(sequences, disk.taken(firsts, sequences)))
 
 
 def _cut_of(events: Events) -> int:

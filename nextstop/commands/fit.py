@@ -4,14 +4,10 @@ import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from datamodules.errors import OutOfTime
-from datamodules.event_files import write_events
 from datamodules.events import Events
 from datamodules.results.id_types import name_of
 from datamodules.tables.sources import DataSource
@@ -26,11 +22,10 @@ from nextstop.engine.preparation import Problem, check_request, read_problem
 from nextstop.output.plan import plan_of
 from nextstop.output.progress import Monitor
 from nextstop.output.wandb_runs import Tracker, tracking
-from nextstop.parallel.cluster import Cluster, launched_rank
-from nextstop.parallel.launch import WorkerPool
+from nextstop.parallel.cluster import workers_for
 from nextstop.plugins import loaded_plugins
 from nextstop.runs.folder import check_outside, writing
-from nextstop.runs.record import LOG_FOLDER, Record, facts_of, label_of, write_run
+from nextstop.runs.record import Record, facts_of, fingerprint_of, items_of, label_of, write_log, write_run
 from nextstop.runs.run import Run
 from nextstop.specs import Overrides, dump_spec, load_spec
 from ranking.blends.models import mean_of
@@ -65,7 +60,7 @@ def fit(
     started = time.time()
     spec, settings = check_request(model, overrides, epochs, plugins, flags, items)
     with ExitStack() as stack:
-        workers = _workers(settings.devices, stack)
+        workers = workers_for(settings.devices, stack)
         temporary = None if out else tempfile.TemporaryDirectory(prefix="nextstop-")
         path = Path(temporary.name, spec.name) if temporary else Path(str(out))
         check_outside(path, [data, items, *loaded_plugins, *_spec_files(model)])
@@ -86,18 +81,6 @@ def fit(
     run.model = fitted
     run.temporary_folder = temporary
     return run
-
-
-def _workers(devices: int | None, stack: ExitStack) -> WorkerPool:
-    """Under torchrun or srun, every process but the first only serves that one, and ends here."""
-    process_rank = launched_rank()
-    if process_rank is None:
-        return WorkerPool(devices)
-    cluster = Cluster(process_rank)
-    if process_rank.rank > 0:
-        raise SystemExit(cluster.follow())
-    stack.enter_context(cluster.leading())
-    return cluster
 
 
 def _spec_files(model: str | Path) -> list[Path]:
@@ -213,13 +196,9 @@ class _Fit:
             overall = {f"overall/{name}": value for name, value in metrics.items() if isinstance(value, float)}
             self.tracker.summarise(overall, every_run=True)
 
-        titles = log.titles if len(log.titles) else ""
-        items = pd.DataFrame({"item_id": log.vocabulary.ids, "events": log.events.counts, "title": titles})
-        if log.events.available_from is not None:
-            items["exists"] = log.events.existing(undated=True)
         spec = dump_spec(self.problem.spec.config, self.problem.run_section())
-        write_events(replace(log.events, content={}), job.folder / LOG_FOLDER)  # a model that uses content keeps it
-        write_run(job.folder, self._record(final), spec, metrics, items)
+        write_log(job.folder, log)
+        write_run(job.folder, self._record(final), spec, metrics, items_of(log))
 
     def _description(self, final: Model) -> dict[str, Any]:
         """The part of `metrics.json` other than the scores."""
@@ -255,7 +234,7 @@ class _Fit:
             columns=self.problem.spec.config.columns(),
             arrays={name: (str(values.dtype), list(values.shape[1:])) for name, values in events.columns.items()},
             needs=sorted(final.needs()),
-            data=fingerprint({"items": events.items, "offsets": events.offsets}, *log.vocabulary.ids),
+            data=fingerprint_of(log),
             folds=[fingerprint({"keys": history.keys, "ends": history.offsets}) for history in histories],
             stages={name: key for key, name in job.used.items() if key in job.store},
         )

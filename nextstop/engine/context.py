@@ -5,8 +5,9 @@ import shutil
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 from safetensors.numpy import load_file
 
 from datamodules.errors import OutOfTime
@@ -30,6 +31,13 @@ EVENTS_WORTH_COLLECTING = 300_000
 """Smaller fits skip the garbage collection, which takes half a second with torch loaded."""
 
 
+class Start(NamedTuple):
+    """What an update starts from: a model, and the mask of the events that it has not seen."""
+
+    earlier: Model
+    is_new: np.ndarray
+
+
 @dataclass(frozen=True)
 class FitContext:
     """The `zoo.contract.Context` of one stage. That protocol documents the methods."""
@@ -46,6 +54,8 @@ class FitContext:
     validation: HeldOut | None = None
     refit: bool = False
     """Whether this fit must finish an epoch, or a shard of a large log, even past the deadline."""
+    start: Start | None = None
+    """Set if the stage is an update."""
     shortfalls: list[str] = field(default_factory=list)
     """The stages within this fit that the deadline cut short or skipped."""
 
@@ -81,7 +91,17 @@ class FitContext:
         if config.needs_validation and validation is None:
             return caller._search_and_refit(name, config, events)
 
-        child = caller._child(name, config, events, validation)
+        return self._run(caller._child(name, config, events, validation), config, events)
+
+    def update(
+        self, name: str, earlier: Model, events: Events, is_new: np.ndarray, budget: Budget | None = None
+    ) -> Model:
+        caller = replace(self, budget=budget or self.budget, refit=True)
+        child = caller._child(name, earlier.config, events, None, Start(earlier, is_new))
+        return self._run(child, earlier.config, events)
+
+    def _run(self, child: "FitContext", config: ModelConfig, events: Events) -> Model:
+        """The model of a stage within this one."""
         try:
             with self.job.lock(child.key):
                 model = child._load_finished() or child._fit_and_save(config, events)
@@ -102,7 +122,10 @@ class FitContext:
             gc.collect()  # the last Trainer holds its data and optimiser in reference cycles
         started = time.time()
         model = build(config)
-        model.fit(events, self)
+        if self.start:
+            model.update(self.start.earlier, events, self.start.is_new, self)
+        else:
+            model.fit(events, self)
         model.state.seconds = round(time.time() - started, 2)
         is_complete = model.state.completed >= 1 and not self.shortfalls
         model.key = self.key if is_complete else self._cut_short_key
@@ -162,15 +185,19 @@ class FitContext:
         search = self.fit(f"{name}/search", config, inner.visible, validation=inner.held_out, budget=budget)
         return self.fit(name, search.refit_config(), events, budget=self.budget.at_least(refit_seconds), refit=True)
 
-    def _child(self, name: str, config: ModelConfig, events: Events, validation: HeldOut | None) -> "FitContext":
-        """The context of the stage that fits this config on these events."""
+    def _child(
+        self, name: str, config: ModelConfig, events: Events, validation: HeldOut | None, start: Start | None = None
+    ) -> "FitContext":
+        """The context of the stage that fits this config on these events, or updates a model of it."""
         inputs = [config.fingerprint(), events.fingerprint]
+        if start:
+            inputs.append(fingerprint({"is_new": start.is_new}, start.earlier.key))
         if validation is not None and config.needs_validation:
             inputs.append(validation.fingerprint)
         elif not self.job.scores_every_epoch:
             validation = None
         stage = f"{self.stage}/{name}".lstrip("/")
-        child = replace(self, stage=stage, code=code_key(config), validation=validation, shortfalls=[])
+        child = replace(self, stage=stage, code=code_key(config), validation=validation, start=start, shortfalls=[])
         return replace(child, key=child._key_of(*inputs))
 
     def _load_finished(self) -> Model | None:
@@ -193,7 +220,10 @@ class FitContext:
         if config.distributed and not self.refit and self.budget.is_spent:
             raise OutOfTime
         if config.distributed and job.workers.size > 1:
-            job.workers.run(self._task(config), events, self.validation, job.listener)
+            if self.start:
+                job.store.save(self.start.earlier)
+            is_new = self.start.is_new if self.start else None
+            job.workers.run(self._task(config), events, self.validation, is_new, job.listener)
             model = job.store.load(self.key if self.key in job.store else self._cut_short_key)
         else:
             model = self.fit_here(config, events)
@@ -220,5 +250,6 @@ class FitContext:
             seed=self.seed,
             budget=self.budget,
             refit=self.refit,
+            earlier=self.start.earlier.key if self.start else None,
             plugins=list(loaded_plugins),
         )

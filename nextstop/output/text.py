@@ -60,7 +60,7 @@ def score_columns(metrics: Mapping[str, Any]) -> list[str]:
 def leaderboard(metrics: Mapping[str, Any]) -> str:
     """The scores of a run's model, its members and the baselines, with notes on the fit."""
     if "leaderboard" not in metrics:
-        return "\n".join([heading(metrics), *metrics["fallbacks"]])
+        return "\n".join([heading(metrics), *_updates(metrics), *metrics["fallbacks"]])
     columns = score_columns(metrics)
     rows = [["model", *columns, f"lead in {metrics['metric']} (95%)"]]
     for name, row in metrics["leaderboard"].items():
@@ -82,6 +82,13 @@ def sweep(results: Mapping[str, Any]) -> str:
         rows.append((key, value, importance))
     winner = f"Trial {best['trial']} won, with {results['metric']} {best['inner_score']:.4f} on the inner fold."
     return "\n\n".join([winner, table(rows), leaderboard(results)])
+
+
+def _updates(metrics: Mapping[str, Any]) -> list[str]:
+    if "updates" not in metrics:
+        return []
+    scores = [f" It had {name} {score:.4f} then." for name, score in metrics["at_fit"].items()]
+    return [f"Updates since its fit: {metrics['updates']:,}.{''.join(scores)}"]
 
 
 def _layouts() -> list["Layout"]:

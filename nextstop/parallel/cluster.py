@@ -8,7 +8,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,18 @@ from nextstop.parallel.launch import ProcessRank, WorkerPool, supervise, worker_
 
 LONGEST_WAIT = timedelta(days=30)
 SECONDS_TO_LEAVE = 10
+
+
+def workers_for(devices: int | None, stack: ExitStack) -> WorkerPool:
+    """Under torchrun or srun, every process but the first only serves that one, and ends here."""
+    process_rank = launched_rank()
+    if process_rank is None:
+        return WorkerPool(devices)
+    cluster = Cluster(process_rank)
+    if process_rank.rank > 0:
+        raise SystemExit(cluster.follow())
+    stack.enter_context(cluster.leading())
+    return cluster
 
 
 def launched_rank() -> ProcessRank | None:

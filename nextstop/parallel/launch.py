@@ -11,8 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from datamodules.errors import Diverged, OutOfTime, UsageError
 from datamodules.events import Events
+from datamodules.utils.arrays import save_arrays
 from datamodules.utils.threads import thread_count
 from datamodules.validation.folds import HeldOut
 from nextstop.engine.protocol import RunProtocol
@@ -38,6 +41,8 @@ class FitTask(ChildTask):
     seed: int
     budget: Budget
     refit: bool
+    earlier: str | None
+    """The key of the model to update."""
 
 
 class ProcessRank(NamedTuple):
@@ -87,13 +92,17 @@ class WorkerPool:
         """Such as `NVIDIA H200, bf16, 4 under DDP`."""
         return describe(chosen_device()) + (f", {self.size} under DDP" if self.size > 1 else "")
 
-    def run(self, task: FitTask, events: Events, validation: HeldOut | None, listener: Listener) -> None:
+    def run(
+        self, task: FitTask, events: Events, validation: HeldOut | None, is_new: np.ndarray | None, listener: Listener
+    ) -> None:
         """Fits the task's network in worker processes, and returns once the first has stored the model."""
         task.scratch.mkdir(parents=True, exist_ok=True)
         events.save(task.scratch / "events.safetensors")
         (task.scratch / "validation.safetensors").unlink(missing_ok=True)
         if validation is not None:
             validation.save(task.scratch / "validation.safetensors")
+        if is_new is not None:
+            save_arrays({"is_new": is_new}, task.scratch / "update.safetensors")
         task.save(task.scratch)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]

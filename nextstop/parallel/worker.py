@@ -4,16 +4,19 @@ import json
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from datamodules.errors import UsageError
 from datamodules.events import Events
+from datamodules.utils.arrays import map_arrays
 from datamodules.validation.folds import HeldOut
-from nextstop.engine.context import FitContext
+from nextstop.engine.context import FitContext, Start
 from nextstop.engine.job import Job
 from nextstop.parallel.children import become_child
 from nextstop.parallel.launch import FitTask, ProcessRank, WorkerPool
 from nextstop.parallel.memory import is_out_of_memory
+from zoo.devices import using_accelerator
 from zoo.store import Store
 
 
@@ -56,6 +59,10 @@ def fit(scratch: Path, process_rank: ProcessRank, relay: Relay) -> None:
     path = scratch / "validation.safetensors"
     validation = HeldOut.load(path) if path.exists() else None
     context = FitContext(job, task.seed, task.budget, task.stage, task.key, validation=validation, refit=task.refit)
+    if task.earlier:
+        is_new = map_arrays(scratch / "update.safetensors")["is_new"]
+        with using_accelerator("cpu"):  # else every worker would load it to the first GPU
+            context = replace(context, start=Start(job.store.load(task.earlier), is_new))
     model = context.fit_here(task.config, Events.load(scratch / "events.safetensors"))
     if process_rank.rank == 0:
         job.store.save(model)

@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow.parquet as pq
 
 from datamodules.errors import UsageError
-from datamodules.event_files import EVENT_FILES
+from datamodules.event_files import EVENT_FILES, write_events
 from datamodules.events import Schema
+from datamodules.logs.log import Log
 from datamodules.options import Column, DataOptions, Options, SplitName
+from datamodules.tables.frames import as_table
+from datamodules.utils.hashing import fingerprint
 from nextstop import __version__
 from nextstop.runs.folder import RECORD, partial_of
 from zoo.checksums import seal
@@ -23,7 +27,8 @@ DESCRIPTION_FILES = (RECORD, "metrics.json", "items.parquet")
 HELD_OUT_QUERIES = "held_out.parquet"
 HELD_OUT_LISTS = "held_out_lists.parquet"
 LOG_FOLDER = "events"
-LOG_FILES = tuple(f"{LOG_FOLDER}/{name}" for name in EVENT_FILES)
+ITEM_TABLE = f"{LOG_FOLDER}/item_table.parquet"
+LOG_FILES = (*(f"{LOG_FOLDER}/{name}" for name in EVENT_FILES), ITEM_TABLE)
 FORMAT_1_LISTS = "held_out.safetensors"
 FORMAT_1_HASHES = "trained.safetensors"
 """It stands in for the log in a run of format 1, and in a blend of such runs."""
@@ -70,10 +75,30 @@ def facts_of(model: Model) -> dict[str, Any]:
     return facts
 
 
+def fingerprint_of(log: Log) -> str:
+    return fingerprint({"items": log.events.items, "offsets": log.events.offsets}, *log.vocabulary.ids)
+
+
+def items_of(log: Log) -> pd.DataFrame:
+    """A row for each item code: `item_id`, `events`, `title` and, where some have dates, `exists`."""
+    titles = log.titles if len(log.titles) else ""
+    items = pd.DataFrame({"item_id": log.vocabulary.ids, "events": log.events.counts, "title": titles})
+    if log.events.available_from is not None:
+        items["exists"] = log.events.existing(undated=True)
+    return items
+
+
+def write_log(folder: Path, log: Log) -> None:
+    """Writes the events and the item table, which an update adds to."""
+    write_events(log.events, folder / LOG_FOLDER)
+    if log.item_table is not None:
+        pq.write_table(as_table(log.item_table), folder / ITEM_TABLE, compression="zstd")
+
+
 def write_run(folder: Path, record: Record, spec: str, metrics: Mapping[str, Any], items: pd.DataFrame) -> None:
     """Writes the files that describe a run, and then the checksums of these, its log and its held-out queries.
 
-    `items` has a row for each item code: `item_id`, `events`, `title` and, where some have dates, `exists`.
+    `items` is what `items_of` gives.
     """
     (folder / "config.yaml").write_text(spec, "utf-8")
     (folder / "metrics.json").write_text(json.dumps(metrics, indent=1))

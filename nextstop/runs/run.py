@@ -24,6 +24,7 @@ from datamodules.reading import read_log
 from datamodules.results.id_types import first_exact, restored, type_named, type_of
 from datamodules.results.top_lists import TopLists
 from datamodules.tables.sources import DataSource, paths_of
+from datamodules.tables.table import open_table
 from datamodules.tables.values import text_of
 from datamodules.utils import disk
 from datamodules.utils.arrays import map_arrays, select
@@ -44,6 +45,7 @@ from nextstop.runs.record import (
     FORMAT_1_LISTS,
     HELD_OUT_LISTS,
     HELD_OUT_QUERIES,
+    ITEM_TABLE,
     LOG_FILES,
     LOG_FOLDER,
     read_record,
@@ -232,6 +234,27 @@ class Run:
             "unseen_targets": float((counts == 0).mean()),
         }
 
+    def update(self, data: DataSource | None = None, **options: Any) -> "Run":
+        """A new run that also knows these events. `options` are `items`, `out`, `overwrite` and flags of `update`."""
+        from nextstop.commands.update import update  # which needs this module
+
+        return update(self.path, data, **options)
+
+    def stored_log(self) -> Log:
+        """The events and the item table that the run learned from. Its sequences' ids are not kept."""
+        if not self.keeps_log:
+            raise UsageError(f"{self.path} is from before runs kept their log. Fit it again on all the events.")
+        with self._reading():
+            self._verified_log_files()
+            events = read_events(self.path / LOG_FOLDER)
+        no_ids = np.array([], object)
+        log = Log(events, self.vocabulary, no_ids, Queries(events), no_ids, self.record.options, self.metrics["data"])
+        table = None
+        if (self.path / ITEM_TABLE).exists():
+            with open_table(self.path / ITEM_TABLE) as stored:
+                table = stored.frame()
+        return replace(log, titles=self.items["title"].to_numpy(object), item_table=table)
+
     def held_out(self) -> tuple[pd.DataFrame, Ranking]:
         """A row for each held-out query, and its top 200. Items are codes: indices into `vocabulary.ids`."""
         if not self.record.folds:
@@ -269,16 +292,20 @@ class Run:
         with writing(Path(path), overwrite=overwrite) as folder:
             shutil.copytree(self.path, folder, dirs_exist_ok=True)
 
-    def read(self, data: DataSource | None, flags: Mapping[str, Any], tell: Callable[[str], None]) -> Log:
+    def read(
+        self, data: DataSource | None, flags: Mapping[str, Any], tell: Callable[[str], None], is_update: bool = False
+    ) -> Log:
         """Reads a log with the column flags of the training data. Those in `flags` override them."""
         options = parse_flags(DataOptions, self.record.options.model_dump(), flags)
         remembered = [name for name in DataOptions.model_fields if flags.get(name) is None]
-        log = read_log(data, options, self.record.columns, vocabulary=self.vocabulary, remembered=remembered)
+        log = read_log(
+            data, options, self.record.columns, vocabulary=self.vocabulary, remembered=remembered, is_update=is_update
+        )
         if data is None:
             tell(f"Data: {log.name}")
         for note in log.notes:
             tell(note)
-        if log.events.timed and self.record.events.clock not in ("none", log.events.schema.clock):
+        if not is_update and log.events.timed and self.record.events.clock not in ("none", log.events.schema.clock):
             expected = "dates" if self.record.events.clock == "date" else "plain numbers"
             tell(f"This run's times are {expected}, and these are not. They only order the events.")
         return log
@@ -328,10 +355,9 @@ class Run:
             return sorted_hashes(read_events(self.path / LOG_FOLDER))
 
     def _verified_log_files(self) -> list[str]:
-        per_event, per_sequence, per_item = LOG_FILES
+        per_event, per_sequence, *optional = LOG_FILES
         names = [per_event, per_sequence] if self.keeps_log else [FORMAT_1_HASHES]
-        if (self.path / per_item).exists():
-            names.append(per_item)
+        names += [name for name in optional if (self.path / name).exists()]
         verify(self.path, names)
         return names
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 from pydantic import Field
@@ -48,6 +48,13 @@ class Mixture(Model[Config]):
         catalogues = [part.catalogue for part in self.parts.values()]
         offered = np.logical_or.reduce([catalogue.offered for catalogue in catalogues])
         self.catalogue = Catalogue(counts, offered, catalogues[0].repeats)
+
+    def update(self, earlier: Self, events: Events, is_new: np.ndarray, context: Context) -> None:
+        """Updates each part, and keeps the weights."""
+        for name, budget in context.budget.for_models({name: part.config for name, part in earlier.parts.items()}):
+            self.parts[name] = context.update(name, earlier.parts[name], events, is_new, budget)
+        self.state.calibrations = earlier.state.calibrations
+        self.mix(events.counts, earlier.state.weights)
 
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
         allowed = None if catalogue is self.catalogue else catalogue.offered

@@ -4,16 +4,20 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from datamodules.events import Events, Queries
 from ranking.boosters.ensemble import BoosterEnsemble
 from ranking.boosters.screening import screen
+from ranking.features.archive import Archive
 from ranking.ranker import fallback
 from ranking.ranker.answerers import Answerer, BoostedAnswerer
 from ranking.ranker.config import RankerConfig
+from ranking.ranker.pipeline import RankingPipeline
 from ranking.ranker.queries import query_fields
+from ranking.ranker.staleness import why_stale
 from ranking.ranker.state import Comparison, RankerState
 from ranking.ranker.training import InnerStage, SampledRows, fit_inner_stage
 from ranking.ranker.validation import rare_curve, source_scores, validation_sets
@@ -36,6 +40,7 @@ class Ranker(Model[RankerConfig]):
 
     def _fit(self, events: Events, context: Context) -> None:
         state = self.state
+        state.booster_events = len(events)
         inner = fit_inner_stage(self.config, events, context)
         with self._timing("training rows"):
             sampled = inner.sample_rows(context)
@@ -64,6 +69,28 @@ class Ranker(Model[RankerConfig]):
 
         with self._timing("checks"):
             self._compare_with_sources(inner, sampled, ensemble, context)
+
+    def update(self, earlier: Self, events: Events, is_new: np.ndarray, context: Context) -> None:
+        """Updates the sources and the archive. The boosters stay, unless `staleness.py` finds a reason."""
+        reason = why_stale(earlier, events, is_new, context)
+        if reason:
+            context.say(f"The ranker's boosters are stale, so it is fitted anew: {reason}.")
+            self.fit(events, context)
+            return
+        self.catalogue = Catalogue.of(events, context.repeats)
+        self.state = earlier.state.model_copy(update={"own_seconds": {}, "booster_events": earlier.n_booster_events})
+        sources = {name: part for name, part in earlier.parts.items() if earlier.state.fallback in (None, name)}
+        for name, budget in context.budget.for_models({name: part.config for name, part in sources.items()}):
+            self.parts[name] = context.update(name, sources[name], events, is_new, budget)
+        if earlier.boosted:
+            self.state.period = earlier.boosted.pipeline.archive.period.moved_to(events)
+            pipeline = RankingPipeline(self.config, self.parts, Archive(events, self.state.period), context.repeats)
+            self.boosted = BoostedAnswerer(pipeline, earlier.boosted.ensemble, self.state)
+
+    @property
+    def n_booster_events(self) -> int:
+        """The length of the log when the boosters were trained."""
+        return self.state.booster_events or int(self.catalogue.counts.sum())
 
     def _compare_with_sources(
         self, inner: InnerStage, sampled: SampledRows, ensemble: BoosterEnsemble, context: Context

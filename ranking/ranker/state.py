@@ -24,6 +24,8 @@ class RankerState(State):
     period: Period | None = None
     """None in the runs of release 0.2 and before."""
 
+    booster_events: int | None = None
+    """The length of the log when the boosters were trained. None in the runs of release 0.4 and before."""
     recall: dict[str, float] = Field(default_factory=dict)
     """Of each source's candidates, on the inner fold."""
     training_queries: int = 0

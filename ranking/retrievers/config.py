@@ -52,7 +52,7 @@ class BuyAgainConfig(ModelConfig):
     rate_power: NonNegativeFloat = 0.5
     """A count is multiplied by the rates at which its item and its kind of event lead to a repeat, to this power."""
     weight_power: Share | None = None
-    """An event counts by its `--weight` to this power. Null: chosen like `decay`, since bulk orders can drown habits."""
+    """An event counts by its `--weight` to this power. Null: chosen like `decay`, as bulk orders can drown habits."""
     evidence: Share = 1.0
     """The factor on an event that is no target."""
 

@@ -55,6 +55,7 @@ class Network(LightningModule, ABC, Generic[Config]):
         self.for_targets = _zero_layer(width) if shape.goal.target else None
         """Turns a session that predicts the next event into one that predicts the next target."""
         self.averaging = Averaging(config.train.averaging)
+        self._lacks_content = shape.content_width > 0
         self._replayer: Callable[[Step], Tensor] | None = None
 
     @abstractmethod
@@ -94,8 +95,15 @@ class Network(LightningModule, ABC, Generic[Config]):
         for module in self.modules():
             if isinstance(module, RowTable):  # NCCL cannot reduce sparse gradients
                 module.sparse = self.shape.sampled and self.trainer.world_size == 1
-            if isinstance(module, ItemVectors) and stage == "fit" and self.shape.content_width:
-                module.set_content(self.trainer.datamodule.content())  # type: ignore[attr-defined]
+        if stage == "fit" and self._lacks_content:
+            self.set_content(self.trainer.datamodule.content())  # type: ignore[attr-defined]
+
+    def set_content(self, content: Tensor) -> None:
+        """Hands each token's content to the item vectors. Unless it has been done by then, training does it."""
+        for module in self.modules():
+            if isinstance(module, ItemVectors):
+                module.set_content(content)
+        self._lacks_content = False
 
     def transfer_batch_to_device(self, step: Step, device: torch.device, dataloader_idx: int) -> Step:
         if self._replayer and step.batch.members:

@@ -1,8 +1,9 @@
 """A sequence network under the model contract."""
 
+import math
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -25,16 +26,28 @@ from zoo.networks.base import Network
 from zoo.networks.config import NetworkConfig
 from zoo.networks.scoring import Scorer
 from zoo.networks.training.callbacks import EarlyStopping
+from zoo.networks.training.warm_start import carry_over, place_new_items
 from zoo.topk import Catalogue, Ranking
 
 LOW_NOISE_METRIC = Metric("ndcg", 50)
 MIN_QUERIES_FOR_METRIC = 5000
 """With fewer validation queries, early stopping follows LOW_NOISE_METRIC instead of the run's metric."""
+UPDATE_SHARE = 0.25
+"""An update trains for this share of the fit's epochs, or for more if those are too few steps."""
+MIN_UPDATE_STEPS = 100
 
 
 def build_network(config: NetworkConfig, shape: Shape) -> Network:
     """An untrained network of the class that the config names."""
     return class_at(type(config).network)(config, shape)
+
+
+def _for_warm_start(config: NetworkConfig, fitted_epochs: int, steps_an_epoch: int) -> NetworkConfig:
+    """The config with the short training of an update."""
+    for_enough_steps = min(math.ceil(MIN_UPDATE_STEPS / steps_an_epoch), fitted_epochs)
+    epochs = max(math.ceil(UPDATE_SHARE * fitted_epochs), for_enough_steps)
+    train = config.train.model_copy(update={"epochs": epochs, "schedule": "linear"})
+    return config.model_copy(update={"train": train})
 
 
 def _tensors(network: Network) -> dict[str, Tensor]:
@@ -64,13 +77,32 @@ class NetworkModel(Model[NetworkConfig]):
 
     def _fit(self, events: Events, context: Context) -> None:
         data = SequenceDataModule(events, self.config, context.seed, context.repeats)
+        self._build(self.config, data, context)
+        self._train(data, context)
+
+    def update(self, earlier: Self, events: Events, is_new: np.ndarray, context: Context) -> None:
+        """A warm start: a few epochs of the new events, mixed with a replay of old ones."""
+        self.catalogue = Catalogue.of(events, context.repeats)
+        data = SequenceDataModule(events, self.config, context.seed, context.repeats, earlier.encoder, is_new)
+        self._build(_for_warm_start(self.config, earlier.state.epochs, data.n_steps), data, context)
+        self.network.set_content(data.content())
+        carry_over(earlier.network, earlier.encoder, self.network, self.encoder)
+        place_new_items(earlier.encoder, self.network, self.encoder, events)
+        if is_new.any():
+            self._train(data, context)
+        else:
+            self._prepare_to_score()
+        self.state = earlier.state.model_copy(update={"completed": self.state.completed})
+
+    def _build(self, config: NetworkConfig, data: SequenceDataModule, context: Context) -> None:
         torch.manual_seed(context.seed)
         self.encoder = data.encoder
-        self.network = build_network(self.config, data.shape)
-        has_output = self.encoder.tokens[: events.n_items] < data.shape.n_classes
+        self.network = build_network(config, data.shape)
+        has_output = self.encoder.tokens[: data.events.n_items] < data.shape.n_classes
         self.catalogue = self.catalogue.only(has_output)
 
-        train = self.config.train
+    def _train(self, data: SequenceDataModule, context: Context) -> None:
+        train = self.network.config.train
         stopping = self._early_stopping(context)
         callbacks = [stopping] if stopping else []
         completed = context.train(
