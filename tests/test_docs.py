@@ -29,6 +29,7 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     frame = clicks(150)
     frame.assign(price=frame.index % 9, device="phone").to_csv("clicks.csv", index=False)
+    clicks(20, n_items=70, seed=1).to_csv("today.csv", index=False)
     items = frame["item_id"].unique()
     pd.DataFrame({"item_id": items, "brand": [item[-1] + "x" for item in items]}).to_csv("items.csv", index=False)
     baskets().to_csv("orders.csv", index=False)
