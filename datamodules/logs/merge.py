@@ -1,6 +1,6 @@
 """Adding new events to a stored log, so that it equals the log that is read from all the files at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, pairwise
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from datamodules.clock import usual_dates
+from datamodules.clock import plausible_dates, usual_dates
 from datamodules.errors import UsageError
 from datamodules.events import Events
 from datamodules.logs.goals import EVENT
@@ -185,15 +185,22 @@ def _with_keys(events: Events, keys: np.ndarray) -> Events:
 
 
 def _without_strays(events: Events, notes: list[str]) -> Events:
-    """Drops the new events whose dates lie far from all the others, as a fit would."""
+    """Drops the new events whose dates lie far from all the others, as a fit would.
+
+    If that is most of them, the log went on after a pause, and only impossible dates are dropped.
+    """
     if events.schema.clock != "date":
         return events
-    oldest, newest = usual_dates(events.times[piece] for piece in disk.pieces(len(events)))
+    is_new = events.columns[IS_NEW]
 
-    def keeps(times: np.ndarray, is_new: np.ndarray) -> np.ndarray:
-        return ~is_new | ((oldest <= times) & (times <= newest))
+    def strays_by(dates: Callable[[Iterable[np.ndarray]], tuple[int, int]]) -> np.ndarray:
+        oldest, newest = dates(events.times[piece] for piece in disk.pieces(len(events)))
+        return disk.piecewise(lambda times, new: new & ((times < oldest) | (times > newest)), events.times, is_new)
 
-    kept = events.where(disk.piecewise(keeps, events.times, events.columns[IS_NEW]))
+    strays = strays_by(usual_dates)
+    if 2 * strays.sum() > is_new.sum():
+        strays = strays_by(plausible_dates)
+    kept = events.where(disk.piecewise(np.logical_not, strays))
     if kept is events:
         return events
     notes.append(f"New events with a stray time, far from the run's: {len(events) - len(kept):,}. They are dropped.")

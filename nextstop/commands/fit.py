@@ -186,8 +186,7 @@ class _Fit:
     def _write(self, final: Model, scores: dict[str, Any]) -> None:
         job = self.context.job
         log = self.problem.log
-        if job.cut_short:
-            job.give_notice("The time limit cut the training short.")
+        job.tell_if_cut_short()
         job.store.save(final)
         metrics = scores | self._description(final)
         job.store.keep_only({final.key, *job.worth_keeping})

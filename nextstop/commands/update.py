@@ -25,7 +25,7 @@ from nextstop.output.progress import Monitor
 from nextstop.output.wandb_runs import check_login, tracking
 from nextstop.parallel.cluster import workers_for
 from nextstop.runs.folder import check_outside, writing
-from nextstop.runs.record import FORMAT, Record, facts_of, fingerprint_of, items_of, write_log, write_run
+from nextstop.runs.record import FORMAT, Record, facts_of, fingerprint_of, items_of, label_of, write_log, write_run
 from nextstop.runs.requests import check_keywords
 from nextstop.runs.run import Run
 from nextstop.settings import Resources, parse_flags
@@ -79,6 +79,7 @@ def update(
         job = Job(folder, _protocol_of(earlier), monitor, Store(folder / "stages"), workers)
         context = FitContext.of(job, Budget.of_command(resources.time_limit, started))
         model = context.update("update", earlier.model, log.events, is_new)
+        job.tell_if_cut_short()
         job.store.keep_only({model.key})
         metrics = _metrics(earlier, log, model, job) | {"seconds": job.seconds() | {"total": time.time() - started}}
         write_log(folder, log)
@@ -109,7 +110,7 @@ def _grown_log(
     for note in log.notes:
         monitor.say(note)
     n_new_items = len(log.vocabulary) - len(run.vocabulary)
-    monitor.say(f"Update: {is_new.sum():,} new events and {n_new_items:,} new items, for {len(log.events):,} in all.")
+    monitor.say(f"New events: {is_new.sum():,}, which makes {len(log.events):,}. New items: {n_new_items:,}.")
     return log, is_new
 
 
@@ -128,7 +129,7 @@ def _metrics(earlier: Run, log: Log, model: Model, job: Job) -> dict[str, Any]:
     metric = before["metric"]
     return {name: before[name] for name in KEPT_METRICS if name in before} | {
         "goal": log.goal_text,
-        "label": "not validated",
+        "label": label_of(model.config, "none"),
         "updates": before.get("updates", 0) + 1,
         "at_fit": {metric: before[metric]} if metric in before else before.get("at_fit", {}),
         "facts": facts_of(model),

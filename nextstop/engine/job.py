@@ -42,6 +42,10 @@ class Job:
         self.notices.append(message)
         self.listener.say(message)
 
+    def tell_if_cut_short(self) -> None:
+        if self.cut_short:
+            self.give_notice("The time limit cut the training short.")
+
     def scratch(self, key: str) -> Path:
         """The folder of a stage's checkpoints."""
         return self.folder / "scratch" / key

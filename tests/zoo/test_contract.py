@@ -76,6 +76,20 @@ def test_a_reloaded_model_recommends_the_same(fitted, queries):
     assert not [path for path in (folder / "stages").rglob("*") if path.suffix in (".pkl", ".pt", ".ckpt")]
 
 
+def test_an_update_knows_a_new_item_and_leaves_the_earlier_model_alone(fitted, fold, queries):
+    model, _, folder = fitted
+    before = model.top_k(queries, K)
+    old = fold.visible
+    added = old.take(slice(-20, None))
+    added = replace(added, keys=old.keys[-1] + np.arange(1, 21), items=np.where(added.ages, added.items, N_ITEMS))
+    events = Events.join([old, replace(added, schema=old.schema.model_copy(update={"n_items": N_ITEMS + 1}))])
+    updated = context_for(fold, folder).update("update", model, events, np.arange(len(events)) >= len(old))
+    loaded = Store(folder / "stages").load(updated.key)
+    only_new = np.arange(N_ITEMS + 1) == N_ITEMS
+    assert (loaded.top_k(Queries(events.take(slice(5))), 1, only_new).items == N_ITEMS).all()
+    np.testing.assert_array_equal(model.top_k(queries, K), before)
+
+
 def test_one_seed_gives_one_model(fitted, fold, queries, tmp_path):
     model, config, _ = fitted
     again = context_for(fold, tmp_path).fit("model", config, fold.visible)

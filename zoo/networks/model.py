@@ -26,7 +26,7 @@ from zoo.networks.base import Network
 from zoo.networks.config import NetworkConfig
 from zoo.networks.scoring import Scorer
 from zoo.networks.training.callbacks import EarlyStopping
-from zoo.networks.training.warm_start import carry_over, place_new_items
+from zoo.networks.training.warm_start import can_carry_over, carry_over, place_new_items
 from zoo.topk import Catalogue, Ranking
 
 LOW_NOISE_METRIC = Metric("ndcg", 50)
@@ -85,6 +85,9 @@ class NetworkModel(Model[NetworkConfig]):
         self.catalogue = Catalogue.of(events, context.repeats)
         data = SequenceDataModule(events, self.config, context.seed, context.repeats, earlier.encoder, is_new)
         self._build(_for_warm_start(self.config, earlier.state.epochs, data.n_steps), data, context)
+        if not can_carry_over(earlier.network, self.network):
+            super().update(earlier, events, is_new, context)
+            return
         self.network.set_content(data.content())
         carry_over(earlier.network, earlier.encoder, self.network, self.encoder)
         place_new_items(earlier.encoder, self.network, self.encoder, events)

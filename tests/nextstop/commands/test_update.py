@@ -14,7 +14,7 @@ from datamodules.logs.merge import merge
 from datamodules.options import DataOptions
 from datamodules.reading import read_log
 from nextstop.specs import load_spec
-from tests.support import baskets, clicks, command, shrunk
+from tests.support import ROOT, baskets, clicks, command, shrunk
 
 CLICKS = clicks()
 SHOP = {"target": "event=purchase", "weight": "quantity"}
@@ -114,6 +114,22 @@ def test_a_far_future_time_is_dropped():
     merged, _ = grown(old, new.head(1).assign(timestamp=4_000_000_000), DataOptions())
     assert len(merged.events) == len(old)
     assert "stray" in merged.notes[-1]
+
+
+def test_a_few_events_after_a_long_pause_are_kept_unless_the_others_go_straight_on():
+    old, new = cut(CLICKS, 0.97)
+    late = new.assign(timestamp=new["timestamp"] + 200 * 86_400)
+    assert grown(old, late, DataOptions())[0].is_new.sum() == len(new)
+    assert grown(old, pd.concat([new, late.head(2)]), DataOptions())[0].is_new.sum() == len(new)
+
+
+def test_a_network_with_a_table_of_its_own_is_fitted_again(tmp_path):
+    example = (ROOT / "examples" / "recent_mean.py").read_text()
+    own_table = "super().__init__(config, shape)\n        self.own = nn.Parameter(torch.zeros(shape.n_classes))"
+    plugin = tmp_path / "own_table.py"
+    plugin.write_text("import torch\n" + example.replace("super().__init__(config, shape)", own_table))
+    run = fit(ROOT / "examples" / "recent_mean.yaml", CLICKS, epochs=1, plugins=[plugin])
+    assert len(run.update(with_launch(CLICKS), quiet=True).model.network.own) == len(run.model.network.own) + 1
 
 
 @pytest.mark.parametrize("name", ["popularity", "trending", "transitions", "item_cf", "buy_again", "similar_users"])
@@ -226,7 +242,7 @@ def test_the_command_updates_in_place_on_two_devices_and_a_mistake_leaves_the_ru
     assert nextstop.load(path).items["events"].sum() == len(old)
 
     done = command(*update, tmp_path / "new.csv", "--overwrite", "--devices", 2, "--accelerator", "cpu")
-    assert f"{len(new):,} new events" in done.stderr
+    assert f"New events: {len(new):,}," in done.stderr
     assert "Updates since its fit: 1." in done.stdout
     run = nextstop.load(path)
     assert run.items["events"].sum() == len(CLICKS)

@@ -73,3 +73,15 @@ def test_a_ranker_of_format_2_answers_in_its_own_type_and_knows_its_log(frozen):
     assert len(run.held_out()[0]) == run.metrics["queries"]
     with pytest.raises(nextstop.UsageError, match="trained on"):
         run.evaluate(frozen / "numbers.parquet")
+
+
+def test_a_run_with_a_log_is_updated_and_one_without_says_so(frozen):
+    run = nextstop.load(frozen / "numbers")
+    log = pd.read_parquet(frozen / "numbers.parquet")
+    options = run.record.options
+    new = log.tail(5).assign(**{options.item: 999_999, options.sequence: 999_999})
+    updated = run.update(pd.concat([log, new]), quiet=True)
+    assert updated.items["events"].tolist() == [*run.items["events"], 5]
+    assert updated.metrics["facts"]["importances"] == run.model.state.importances
+    with pytest.raises(nextstop.UsageError, match="before runs kept their log"):
+        nextstop.load(frozen / "clicks").update(frozen / "clicks.csv")

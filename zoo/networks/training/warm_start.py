@@ -1,5 +1,7 @@
 """A network for more events and items, which starts from what an earlier one learned."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,21 +15,23 @@ from zoo.networks.embeddings import ItemVectors, RowTable
 RIDGE = 1e-4
 
 
+def can_carry_over(earlier: Network, network: Network) -> bool:
+    """Whether they differ only in their items' tables and content. A plugin may have other tables that grow."""
+    shapes = [{name: tensor.shape for name, tensor in _other_tensors(each)} for each in (earlier, network)]
+    return shapes[0] == shapes[1]
+
+
 @torch.no_grad()
 def carry_over(earlier: Network, earlier_encoder: Encoder, network: Network, encoder: Encoder) -> None:
     """Gives the network, which has its content already, the earlier one's weights."""
     tokens, earlier_tokens = _shared_tokens(earlier_encoder, encoder)
     is_trained = (earlier_tokens < earlier.shape.n_trained) | (earlier_tokens >= earlier.shape.n_classes)
+    for (_, tensor), (_, learned) in zip(_other_tensors(network), _other_tensors(earlier), strict=True):
+        tensor.copy_(learned)
     for name, module in network.named_modules():
-        if name.endswith(".projection"):
-            continue
-        source = earlier.get_submodule(name)
         if isinstance(module, RowTable):
-            module.weight[tokens[is_trained]] = source.get_parameter("weight").cpu()[earlier_tokens[is_trained]]
-        elif not isinstance(module, ItemVectors):
-            own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-            for tensor_name, tensor in own:
-                tensor.copy_(getattr(source, tensor_name))
+            learned = earlier.get_parameter(f"{name}.weight").cpu()
+            module.weight[tokens[is_trained]] = learned[earlier_tokens[is_trained]]
     for name, module in network.named_modules():
         if isinstance(module, ItemVectors):
             vectors = earlier.get_submodule(name)(slice(None)).cpu()[earlier_tokens]
@@ -50,6 +54,14 @@ def place_new_items(earlier: Encoder, network: Network, encoder: Encoder, events
         if isinstance(table, RowTable):
             sums = torch.zeros(len(placed), table.embedding_dim).index_add_(0, places, table.weight[neighbours])
             table.weight[placed] = sums / counts[:, None]
+
+
+def _other_tensors(network: Network) -> Iterator[tuple[str, Tensor]]:
+    """The weights and buffers that do not depend on the items, by name."""
+    of_items = [name for name, module in network.named_modules() if isinstance(module, ItemVectors | RowTable)]
+    for name, tensor in (*network.named_parameters(), *network.named_buffers()):
+        if not any(name.startswith(f"{module}.") for module in of_items):
+            yield name, tensor
 
 
 def _neighbours(events: Events, is_new: np.ndarray, is_known: np.ndarray) -> np.ndarray:
