@@ -135,13 +135,20 @@ def rare_half(target_counts: np.ndarray) -> np.ndarray:
 
 
 def summarise(
-    items: np.ndarray, targets: Ragged, metric: Metric, target_counts: np.ndarray | None = None, n_items: int = 0
+    items: np.ndarray,
+    targets: Ragged,
+    metric: Metric,
+    target_counts: np.ndarray | None = None,
+    n_items: int = 0,
+    is_new: np.ndarray | None = None,
 ) -> dict[str, float]:
     """Every metric at the usual cut-offs, by name.
 
     With `target_counts` it adds the metrics on the rarer half of the targets, and with `n_items` the coverage.
+    With the mask `is_new` it adds them on the targets that were launched after the cut, if there are any.
     """
-    return summarise_in_pieces(lambda rows: items[rows], items.shape[1], targets, metric, target_counts, n_items)
+    depth = items.shape[1]
+    return summarise_in_pieces(lambda rows: items[rows], depth, targets, metric, target_counts, n_items, is_new)
 
 
 def summarise_in_pieces(
@@ -151,11 +158,13 @@ def summarise_in_pieces(
     metric: Metric,
     target_counts: np.ndarray | None,
     n_items: int,
+    is_new: np.ndarray | None = None,
 ) -> dict[str, float]:
     """Like `summarise`, where `items_of` gives the lists, `depth` long, of some queries at a time."""
     cut_offs = sorted({metric.k} | {k for k in CUT_OFFS if k <= depth})
     shown = {k: np.zeros(n_items + 1, bool) for k in cut_offs if n_items}  # the padding marks the spare last place
     is_rare = None if target_counts is None else rare_half(target_counts)
+    masks = {prefix: mask for prefix, mask in (("rare_", is_rare), ("new_", is_new)) if mask is not None and mask.any()}
     totals: dict[tuple[str, str], float] = {}
     n_queries = Counter[str]()
     for rows in disk.pieces(len(targets), depth):
@@ -163,8 +172,8 @@ def summarise_in_pieces(
         for k, is_shown in shown.items():
             is_shown[items[:, :k]] = True
         subsets = {"": ranks_of(items, targets.take(rows))}
-        if is_rare is not None:
-            subsets["rare_"] = subsets[""].where(is_rare[targets.offsets[rows.start] : targets.offsets[rows.stop]])
+        for prefix, mask in masks.items():
+            subsets[prefix] = subsets[""].where(mask[targets.offsets[rows.start] : targets.offsets[rows.stop]])
         for prefix, ranks in subsets.items():
             n_queries[prefix] += len(ranks)
             for name, total in _totals(ranks, cut_offs).items():

@@ -76,7 +76,7 @@ def _fit_and_score(members: dict[str, Run], config: BlendConfig) -> tuple[Model,
     )
     shuffled_rows = np.argsort(hash64(keys_of(queries["sequence_id"])))
 
-    leaderboard = Leaderboard("blend", Metric.parse(first.metrics["metric"]), n_items)
+    leaderboard = Leaderboard("blend", Metric.parse(first.metrics["metric"]), n_items, first.metrics["split"])
     leaderboard.queries.append(queries)
     leaderboard.add("blend", "model", _cross_validated(rankings, shuffled_rows, learn, n_items))
     for name, ranking in rankings.items():

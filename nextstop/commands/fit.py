@@ -97,7 +97,9 @@ class _Fit:
         self.context = context
         self.tracker = tracker
         self.started = started
-        self.leaderboard = Leaderboard(problem.spec.name, problem.protocol.metric, len(problem.log.vocabulary))
+        self.leaderboard = Leaderboard(
+            problem.spec.name, context.metric, len(problem.log.vocabulary), problem.protocol.split
+        )
         self.scored: list[Fold] = []
         """Each fold, with the queries that there was time to score."""
         self.validated: list[Model] = []

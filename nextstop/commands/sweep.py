@@ -182,7 +182,7 @@ def _score_outer(winner: ModelConfig, problem: Problem, outer: Fold, context: Fi
     """Scores the winner and the spec's defaults on queries that no trial has seen."""
     best = context.fit("best", winner, outer.visible, budget=context.budget.part(Shares.WINNER), refit=True)
     defaults = context.fit("defaults", problem.spec.config, outer.visible, refit=True)
-    leaderboard = Leaderboard("best", context.metric, len(problem.log.vocabulary))
+    leaderboard = Leaderboard("best", context.metric, len(problem.log.vocabulary), problem.protocol.split)
     leaderboard.score_fold(problem.log, outer, best, {"defaults": defaults})
     return leaderboard.finish(context.job.folder)
 

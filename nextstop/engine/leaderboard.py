@@ -15,6 +15,7 @@ import pandas as pd
 from datamodules.events import Events, Queries
 from datamodules.layout import layout_of
 from datamodules.logs.log import Log
+from datamodules.options import SplitName
 from datamodules.utils.compressed import write_compressed
 from datamodules.utils.ragged import Ragged
 from datamodules.validation.folds import Fold
@@ -73,11 +74,12 @@ def sample_within_budget(fold: Fold, models: list[Model], budget: Budget) -> Fol
 class Leaderboard:
     """Collects each model's top lists fold by fold, and scores them over all folds."""
 
-    def __init__(self, name: str, metric: Metric, n_items: int) -> None:
+    def __init__(self, name: str, metric: Metric, n_items: int, split: SplitName) -> None:
         self.name = name
         """The name of the main model."""
         self.metric = metric
         self.n_items = n_items
+        self.split = split
         self.rankings: dict[str, list[Ranking]] = defaultdict(list)
         self.roles: dict[str, str] = {}
         """Of each row: model, variant, member or baseline."""
@@ -134,10 +136,12 @@ class Leaderboard:
                 "interval": score_interval(gains),
                 "lead_interval": interval(main_gains - gains),
             }
+        is_new = self._launched_after_cut(target_counts)
         return {
             **rows[self.name]["scores"],
             "queries": len(targets),
             "unseen_targets": float((target_counts == 0).mean()),
+            **({"new_targets": float(is_new.mean())} if is_new.any() else {}),
             "leaderboard": rows,
             "correlations": self._correlations(rankings),
         }
@@ -165,7 +169,12 @@ class Leaderboard:
         return [[first, second, correlation(rankings[first], rankings[second])] for first, second in pairs]
 
     def _scores(self, items: np.ndarray, targets: Ragged, target_counts: np.ndarray) -> dict[str, float]:
-        return summarise(items, targets, self.metric, target_counts, self.n_items)
+        is_new = self._launched_after_cut(target_counts)
+        return summarise(items, targets, self.metric, target_counts, self.n_items, is_new)
+
+    def _launched_after_cut(self, target_counts: np.ndarray) -> np.ndarray:
+        """Mask of the targets without an event before their fold's cut. Only the time split has one."""
+        return (target_counts == 0) & (self.split == "time")
 
 
 def _targets_in(queries: pd.DataFrame) -> tuple[Ragged, np.ndarray]:

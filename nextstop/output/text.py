@@ -52,9 +52,18 @@ def score_columns(metrics: Mapping[str, Any]) -> list[str]:
     chosen = metrics["metric"]
     k = chosen.partition("@")[2]
     names = ("precision", "recall", "ndcg", "map", "hr") if metrics.get("several_targets") else ("hr", "ndcg", "mrr")
-    usual = [chosen, *(f"{name}@{k}" for name in names), f"rare_{chosen}", f"coverage@{k}"]
+    usual = [chosen, *(f"{name}@{k}" for name in names), f"rare_{chosen}", f"new_{chosen}", f"coverage@{k}"]
     official = [name for layout in _layouts() for name in layout.leading_scores]
     return [name for name in dict.fromkeys([*usual, *official]) if name in metrics]
+
+
+def new_items_note(metrics: Mapping[str, Any]) -> str | None:
+    """What the leaderboard's column of new items stands for, if it has one."""
+    if "new_targets" not in metrics:
+        return None
+    moment = "their period's start" if "periods" in metrics else "the cut"
+    share = f"{metrics['new_targets']:.2%} of the targets"
+    return f"new_{metrics['metric']} is the score on items launched after {moment}, which are {share}."
 
 
 def leaderboard(metrics: Mapping[str, Any]) -> str:
@@ -106,7 +115,7 @@ def _notes(metrics: Mapping[str, Any]) -> list[str]:
     outer_stages = {name: seconds for name, seconds in metrics["seconds"].items() if name.count("/") < 2}
     slow_stages = {name: seconds for name, seconds in outer_stages.items() if seconds >= 1}
 
-    notes = list(metrics.get("fallbacks", []))
+    notes = [note for note in (new_items_note(metrics), *metrics.get("fallbacks", [])) if note]
     for label, values, number_format in (
         ("Blend weights", facts.get("weights"), ".4f"),
         ("Recall of the candidates on an inner fold", facts.get("recall"), ".4f"),

@@ -12,7 +12,7 @@ from datamodules.errors import UsageError
 from datamodules.results.output_files import check_output, write_text
 from datamodules.validation.metrics import Metric, interval, score_interval
 from nextstop import __version__
-from nextstop.output.text import score_columns
+from nextstop.output.text import new_items_note, score_columns
 from nextstop.reports.charts import charts_of
 from nextstop.reports.findings import Findings
 from nextstop.runs.input_files import files_of
@@ -52,6 +52,7 @@ def _section(findings: Findings) -> dict[str, Any]:
         "metrics": metrics,
         "protocol": AT_THE_CUT if metrics.get("at_cut") else SPLIT_DESCRIPTIONS[split],
         "columns": score_columns(metrics),
+        "new_items_note": new_items_note(metrics),
         "charts": list(charts_of(findings)),
         "samples": list(findings.samples()),
     }
