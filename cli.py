@@ -83,7 +83,7 @@ def recommend(
 
 
 def evaluate(
-    run: Path | None,
+    runs: list[Path] | None,
     data: list[Path] | None,
     recommendations: Path | None,
     truth: Path | None,
@@ -92,12 +92,16 @@ def evaluate(
     accelerator: str | None,
     **options: Any,
 ) -> None:
-    """Score a run on the last step of each sequence, or a file of recommendations against the answers."""
+    """Score runs on the last step of each sequence, or a file of recommendations against the answers."""
     from datamodules.results.output_files import write_text
 
-    if run and data and not (recommendations or truth):
-        scores = nextstop.load(run, accelerator=accelerator).evaluate(data, metric, **options)
-    elif recommendations and truth and not (run or data):
+    if runs and data and not (recommendations or truth):
+        loaded = [nextstop.load(run, accelerator=accelerator) for run in runs]
+        if len(loaded) == 1:
+            scores = loaded[0].evaluate(data, metric, **options)
+        else:
+            scores = nextstop.compare(loaded, data, metric, **options)
+    elif recommendations and truth and not (runs or data):
         from nextstop.commands.evaluate import evaluate_files
 
         misplaced = [name for name, value in options.items() if value]
@@ -109,7 +113,7 @@ def evaluate(
     if out:
         write_text(out, text.as_json(scores))
     else:
-        show(text.evaluation(scores))
+        show(text.leaderboard(scores) if "leaderboard" in scores else text.evaluation(scores))
 
 
 def blend(**options: Any) -> None:
@@ -205,9 +209,16 @@ def build_parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="FILE", help="A CSV or .parquet file. Default: standard output.")
 
     add = command(evaluate, DataOptions)
-    add("--run", type=Path, help="A run folder, to score on --data.")
+    add(
+        "--run",
+        dest="runs",
+        type=Path,
+        action="append",
+        metavar="RUN",
+        help="A run folder, to score on --data. Repeat it to compare runs.",
+    )
     add("--accelerator", help=help_of(Resources)["accelerator"])
-    add("--skip-trained", action="store_true", help="Leave out the targets that the run trained on.")
+    add("--skip-trained", action="store_true", help="Leave out the targets that a run trained on.")
     add("--recommendations", type=Path, metavar="FILE", help="In any format that `recommend` writes.")
     add(
         "--truth", type=Path, metavar="FILE", help="Each sequence's next items, a row each, or a contest's answer file."

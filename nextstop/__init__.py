@@ -11,18 +11,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from datamodules.errors import UsageError
     from nextstop.commands.blend import blend
+    from nextstop.commands.compare import compare
     from nextstop.commands.fit import fit
     from nextstop.commands.sweep import sweep
     from nextstop.reports.page import report
     from nextstop.runs.run import Run, load
 
 __version__ = "0.5.0"
-__all__ = ["Run", "UsageError", "blend", "fit", "load", "report", "sweep"]
+__all__ = ["Run", "UsageError", "blend", "compare", "fit", "load", "report", "sweep"]
 
 _MODULES = {
     "Run": "nextstop.runs.run",
     "UsageError": "datamodules.errors",
     "blend": "nextstop.commands.blend",
+    "compare": "nextstop.commands.compare",
     "fit": "nextstop.commands.fit",
     "load": "nextstop.runs.run",
     "report": "nextstop.reports.page",

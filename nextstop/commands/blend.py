@@ -16,7 +16,7 @@ from datamodules.utils.hashing import hash64, keys_of
 from datamodules.utils.ragged import Ragged
 from datamodules.validation.metrics import DEPTH, Metric
 from nextstop import __version__
-from nextstop.engine.leaderboard import Leaderboard
+from nextstop.engine.leaderboard import Leaderboard, distinct_names
 from nextstop.runs.folder import check_outside, writing
 from nextstop.runs.record import FORMAT, Record, facts_of, write_run
 from nextstop.runs.run import Run, load
@@ -48,7 +48,8 @@ def blend(
     _check_compatible(opened)
     check_outside(Path(out), [run.path for run in opened])
     first = opened[0]
-    members = dict(zip(_names_of(opened), opened, strict=True))
+    names = distinct_names([run.path.resolve().name for run in opened])
+    members = dict(zip(names, opened, strict=True))
     specs = {name: load_spec(run.path / "config.yaml") for name, run in members.items()}
     config = BlendConfig(
         members={name: spec.config for name, spec in specs.items()},
@@ -91,14 +92,6 @@ def _held_out_queries(run: Run) -> pd.DataFrame:
     """The run's table of held-out queries, without the ranks that its own models gave the targets."""
     queries, _ = run.held_out()
     return queries.loc[:, ~queries.columns.str.startswith("rank:")]
-
-
-def _names_of(runs: list[Run]) -> list[str]:
-    """The folders' names, numbered if two are alike."""
-    names = [run.path.resolve().name for run in runs]
-    if len(set(names)) == len(names):
-        return names
-    return [f"{name}-{number}" for number, name in enumerate(names, 1)]
 
 
 def _cross_validated(rankings: dict[str, Ranking], shuffled_rows: np.ndarray, learn: Learner, n_items: int) -> Ranking:

@@ -52,6 +52,23 @@ def members_of(model: Model) -> Iterator[tuple[str, Model]]:
             yield f"{name}/{inner_name}", inner_member
 
 
+def distinct_names(names: list[str]) -> list[str]:
+    """The names of a leaderboard's rows, numbered if two are alike."""
+    if len(set(names)) == len(names):
+        return names
+    return [f"{name}-{number}" for number, name in enumerate(names, 1)]
+
+
+def row_of(role: str, scores: dict[str, float], gains: np.ndarray, first_gains: np.ndarray) -> dict[str, Any]:
+    """A row of a leaderboard, from its gains and the first row's on the same queries."""
+    return {
+        "role": role,
+        "scores": scores,
+        "interval": score_interval(gains),
+        "lead_interval": interval(first_gains - gains),
+    }
+
+
 def sample_within_budget(fold: Fold, models: list[Model], budget: Budget) -> Fold:
     """The fold with as many queries as there is time to rank. `models` are the main model, then the baselines."""
     seconds = budget.seconds
@@ -129,13 +146,8 @@ class Leaderboard:
         main_gains = self.metric.gains(ranks[self.name])
         rows: dict[str, dict[str, Any]] = {}
         for name, ranking in rankings.items():
-            gains = self.metric.gains(ranks[name])
-            rows[name] = {
-                "role": self.roles[name],
-                "scores": self._scores(ranking.items, targets, target_counts) | self.contest_scores.get(name, {}),
-                "interval": score_interval(gains),
-                "lead_interval": interval(main_gains - gains),
-            }
+            scores = self._scores(ranking.items, targets, target_counts) | self.contest_scores.get(name, {})
+            rows[name] = row_of(self.roles[name], scores, self.metric.gains(ranks[name]), main_gains)
         is_new = self._launched_after_cut(target_counts)
         return {
             **rows[self.name]["scores"],

@@ -72,11 +72,11 @@ def leaderboard(metrics: Mapping[str, Any]) -> str:
         return "\n".join([heading(metrics), *_updates(metrics), *metrics["fallbacks"]])
     columns = score_columns(metrics)
     rows = [["model", *columns, f"lead in {metrics['metric']} (95%)"]]
-    for name, row in metrics["leaderboard"].items():
+    for index, (name, row) in enumerate(metrics["leaderboard"].items()):
         label = f"  {name}" if row["role"] == "member" else name
         scores = [f"{row['scores'][column]:.4f}" for column in columns]
         low, high = row["lead_interval"]
-        lead = "" if row["role"] == "model" else f"{low:+.4f} to {high:+.4f}"
+        lead = f"{low:+.4f} to {high:+.4f}" if index else ""
         rows.append([label, *scores, lead])
     return "\n".join([heading(metrics), "", table(rows), "", *_notes(metrics)]).rstrip()
 
@@ -108,14 +108,14 @@ def _layouts() -> list["Layout"]:
 
 def _notes(metrics: Mapping[str, Any]) -> list[str]:
     """The lines under a leaderboard."""
-    facts = metrics["facts"]
+    facts = metrics.get("facts", {})
     correlations = {}
     if "weights" in facts:
         correlations = {f"{first} ~ {second}": value for first, second, value in metrics["correlations"]}
-    outer_stages = {name: seconds for name, seconds in metrics["seconds"].items() if name.count("/") < 2}
+    outer_stages = {name: seconds for name, seconds in metrics.get("seconds", {}).items() if name.count("/") < 2}
     slow_stages = {name: seconds for name, seconds in outer_stages.items() if seconds >= 1}
 
-    notes = [note for note in (new_items_note(metrics), *metrics.get("fallbacks", [])) if note]
+    notes = [*filter(None, [new_items_note(metrics)]), *metrics.get("notes", []), *metrics.get("fallbacks", [])]
     for label, values, number_format in (
         ("Blend weights", facts.get("weights"), ".4f"),
         ("Recall of the candidates on an inner fold", facts.get("recall"), ".4f"),

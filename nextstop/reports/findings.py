@@ -78,6 +78,11 @@ class Findings:
         assert self.queries is not None
         return Ragged.from_column(self.queries[f"rank:{model}"])
 
+    def item_ids(self, column: str) -> np.ndarray:
+        """The raw ids of all the items in a column of a run's held-out queries."""
+        assert self.run is not None and self.queries is not None
+        return self.run.vocabulary.ids[Ragged.from_column(self.queries[column]).values]
+
     def exposure(self) -> pd.DataFrame | None:
         """The shares of targets and of recommendations that go to each fifth of the items, commonest first."""
         if self.run is None or self.queries is None or self.ranking is None:

@@ -89,8 +89,10 @@ def _gains(findings: Findings, metric: Metric) -> np.ndarray:
 
 
 def _share_queries(first: Findings, other: Findings) -> bool:
+    """Whether two runs held out the same queries and targets. Their item codes may differ, as after `--items`."""
     if first.run is None or other.run is None:
         return False
-    records = [first.run.record, other.run.record]
-    ours, theirs = ((record.data, record.folds, record.events.goal) for record in records)
-    return ours == theirs
+    ours, theirs = first.run.record, other.run.record
+    if (ours.folds, ours.events.goal) != (theirs.folds, theirs.events.goal):
+        return False
+    return all(np.array_equal(first.item_ids(column), other.item_ids(column)) for column in ("target", "history"))

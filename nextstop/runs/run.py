@@ -16,7 +16,6 @@ import pyarrow as pa
 from datamodules.errors import UsageError
 from datamodules.event_files import read_events
 from datamodules.events import Queries
-from datamodules.layout import splitter_of
 from datamodules.logs.from_lists import queries_from_lists
 from datamodules.logs.log import Log
 from datamodules.options import DataOptions
@@ -27,16 +26,13 @@ from datamodules.tables.sources import DataSource, paths_of
 from datamodules.tables.table import open_table
 from datamodules.tables.values import text_of
 from datamodules.utils import disk
-from datamodules.utils.arrays import map_arrays, select
+from datamodules.utils.arrays import map_arrays
 from datamodules.utils.compressed import read_compressed
 from datamodules.utils.terminal import say
-from datamodules.validation.folds import HeldOut
-from datamodules.validation.metrics import CUT_OFFS, Metric, summarise_in_pieces
-from datamodules.validation.openings import hold_out, target_rows
-from datamodules.validation.splits import last_targets
 from datamodules.vocabulary import NO_ITEM, Vocabulary
 from nextstop.parallel.memory import is_out_of_memory
 from nextstop.plugins import load_plugins
+from nextstop.runs.evaluation import evaluations_of
 from nextstop.runs.folder import writing
 from nextstop.runs.input_files import files_of
 from nextstop.runs.record import (
@@ -64,7 +60,7 @@ from nextstop.runs.requests import (
     type_of_listed_items,
     without_times,
 )
-from nextstop.runs.trained_events import sorted_hashes, was_trained
+from nextstop.runs.trained_events import sorted_hashes
 from nextstop.settings import MAX_RECOMMENDATIONS, Resources, parse_flags
 from nextstop.specs import register_kinds
 from zoo.checksums import verify
@@ -209,30 +205,10 @@ class Run:
         **flags: Any,
     ) -> dict[str, Any]:
         """Scores on the last step or window of each sequence. Targets that it trained on are refused, or left out."""
-        check_keywords(flags, "metric", "skip_trained")
-        log = self.read(data, flags, tell)
-        chosen = Metric.parse(metric or self.metrics["metric"])
-        held_out = self._new_targets(log, skip_trained)
-        n_items = len(self.vocabulary)
-        depth = min(max(*CUT_OFFS, chosen.k), n_items)
-        # NO_ITEM picks the appended 0.
-        counts = disk.taken(np.append(self.model.catalogue.counts, 0), held_out.targets.values)
-
-        def items_of(rows: slice) -> np.ndarray:
-            return self.rank(held_out.queries.view(rows), depth).items
-
-        return {
-            **summarise_in_pieces(items_of, depth, held_out.targets, chosen, counts, n_items),
-            "model": self.record.name,
-            "data": log.name,
-            "goal": log.goal_text,
-            "split": "last",
-            "label": "contest" if self.metrics["label"] == "contest" else "target-held-out",
-            "metric": str(chosen),
-            "repeats": self.metrics["repeats"],
-            "queries": len(held_out),
-            "unseen_targets": float((counts == 0).mean()),
-        }
+        (evaluation,) = evaluations_of([self], data, metric, skip_trained, tell, flags)
+        counts = evaluation.target_counts()
+        scores, _ = evaluation.score(counts)
+        return scores | evaluation.description(counts)
 
     def update(self, data: DataSource | None = None, **options: Any) -> "Run":
         """A new run that also knows these events. `options` are `items`, `out`, `overwrite` and flags of `update`."""
@@ -265,6 +241,14 @@ class Run:
             path = self.path / lists_file
             lists = map_arrays(path) if self.record.format == 1 else read_compressed(path)[0]
             return pd.read_parquet(self.path / HELD_OUT_QUERIES), Ranking(**lists)
+
+    def trained_hashes(self) -> np.ndarray:
+        """Sorted hashes of the events that the run learned from."""
+        with self._reading():
+            self._verified_log_files()
+            if not self.keeps_log:
+                return map_arrays(self.path / FORMAT_1_HASHES)["marks"]
+            return sorted_hashes(read_events(self.path / LOG_FOLDER))
 
     def copy_log(self, folder: Path) -> None:
         """Copies the log, or the hashes that stand in for it, into the folder of a new run."""
@@ -326,33 +310,6 @@ class Run:
             example = ids[unknown_rows[0]]
             tell(f"The run does not know {len(unknown_rows):,} of {len(ids):,} {name} ids, such as {example!r}.")
         return codes[codes != NO_ITEM]
-
-    def _new_targets(self, log: Log, skip_trained: bool) -> HeldOut:
-        """The last targets of each sequence. Those that the run trained on are an error, unless `skip_trained`."""
-        events = log.events
-        sequences, positions = last_targets(events, splitter_of(events).finished)
-        if not len(sequences):
-            raise UsageError("There is nothing to predict: no sequence has a target after its first step.")
-        rows = target_rows(events, sequences, positions)
-        is_trained = was_trained(self._trained_hashes(), self.record.events.clock, events, rows.values)
-        trained = np.logical_or.reduceat(is_trained, rows.offsets[:-1])
-        refusal = (
-            f"The run trained on {trained.sum():,} of these {len(sequences):,} targets, so no score is given. "
-            f"Its held-out scores are in {self.path / 'metrics.json'}."
-        )
-        if trained.all():
-            raise UsageError(refusal)
-        if trained.any() and not skip_trained:
-            raise UsageError(f"{refusal} Pass --skip-trained to score only the other targets.")
-        return hold_out(events, select(sequences, ~trained), select(positions, ~trained))
-
-    def _trained_hashes(self) -> np.ndarray:
-        """Sorted hashes of the events that the run learned from."""
-        with self._reading():
-            self._verified_log_files()
-            if not self.keeps_log:
-                return map_arrays(self.path / FORMAT_1_HASHES)["marks"]
-            return sorted_hashes(read_events(self.path / LOG_FOLDER))
 
     def _verified_log_files(self) -> list[str]:
         per_event, per_sequence, *optional = LOG_FILES
