@@ -6,7 +6,7 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,7 +17,7 @@ from datamodules.utils.terminal import say, show
 from datamodules.utils.threads import using_threads
 from nextstop.output import text
 from nextstop.parallel.memory import is_out_of_memory, tune_process
-from nextstop.settings import Resources, Settings, ValidationSettings, flag_name, parse_flags
+from nextstop.settings import NOT_FOR_BACKTESTS, Resources, Settings, ValidationSettings, flag_name, parse_flags
 
 if TYPE_CHECKING:
     from nextstop.runs.run import Run
@@ -54,6 +54,13 @@ def update(**options: Any) -> None:
     from nextstop.commands.update import update
 
     _show_run(update(**options))
+
+
+def backtest(model: list[str], **options: Any) -> None:
+    """Replay a log period by period: answer with each model, then update it."""
+    show(text.leaderboard(nextstop.backtest(model, **options)))
+    if options["out"]:
+        say(f"Saved the results and a report in {options['out']}")
 
 
 def recommend(
@@ -129,7 +136,7 @@ def sweep(out: Path, **options: Any) -> None:
 
 
 def report(runs: list[Path], out: Path) -> None:
-    """Write one HTML file on runs or sweeps, which opens offline."""
+    """Write one HTML file on runs, sweeps or backtests, which opens offline."""
     nextstop.report(runs, out)
 
 
@@ -172,7 +179,9 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=nextstop.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(action: Callable[..., None], *groups: type[Options]) -> Callable[..., Any]:
+    def command(
+        action: Callable[..., None], *groups: type[Options], without: Collection[str] = ()
+    ) -> Callable[..., Any]:
         """Adds the command that calls `action`, with the flags of these groups. Returns its `add_argument`."""
         subparser = commands.add_parser(action.__name__, help=action.__doc__, description=action.__doc__)
         subparser.set_defaults(action=action)
@@ -180,7 +189,7 @@ def build_parser() -> argparse.ArgumentParser:
             "--plugin", type=Path, action="append", default=[], metavar="FILE.py", help="Your own models or features."
         )
         for group in groups:
-            _add_group(subparser, group)
+            _add_group(subparser, group, without)
         return subparser.add_argument
 
     add = command(models)
@@ -197,6 +206,11 @@ def build_parser() -> argparse.ArgumentParser:
     add("--items", metavar="PATH", help="New or changed rows of the item table.")
     add("--out", type=Path, required=True, metavar="RUN", help="The new run folder. It may be --run itself.")
     add("--overwrite", action="store_true", help="Replace the run in --out, once the new one is whole.")
+
+    add = command(backtest, DataOptions, ValidationSettings, Resources, without=NOT_FOR_BACKTESTS)
+    _add_training_flags(add, several_models=True)
+    add("--every", required=True, metavar="DURATION", help="The time between updates, such as 1h or 7d.")
+    add("--out", type=Path, metavar="DIR", help="A folder for the results and a report. It replaces an earlier one.")
 
     add = command(recommend, DataOptions)
     add("--run", type=Path, required=True, help="A run folder.")
@@ -241,7 +255,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--no-pruning", dest="prune", action="store_false", help="Let every trial run to its end.")
 
     add = command(report)
-    add("--runs", type=Path, nargs="+", required=True, metavar="RUN", help="Folders of runs or sweeps.")
+    add("--runs", type=Path, nargs="+", required=True, metavar="RUN", help="Folders of runs, sweeps or backtests.")
     add("--out", type=Path, required=True, metavar="FILE.html")
 
     add = command(serve)
@@ -322,8 +336,8 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 
-def _add_group(parser: argparse.ArgumentParser, group: type[Options]) -> None:
-    """Adds a flag for each field of the group.
+def _add_group(parser: argparse.ArgumentParser, group: type[Options], without: Collection[str]) -> None:
+    """Adds a flag for each field of the group, but for those in `without`.
 
     Values stay text, or None if not given. `parse_flags` checks them once they are merged with a spec's `run` section.
     """
@@ -332,13 +346,16 @@ def _add_group(parser: argparse.ArgumentParser, group: type[Options]) -> None:
         meaning = "A file, a folder or a glob: a table, lines of items, or a contest's data. May be repeated."
         section.add_argument("--data", type=Path, action="append", metavar="PATH", help=meaning)
     for name, field in group.model_fields.items():
+        if name in without:
+            continue
         action = "append" if field.default_factory is list else "store"
         escaped_help = help_of(group)[name].replace("%", "%%")
         section.add_argument(flag_name(name), action=action, help=escaped_help)
 
 
-def _add_training_flags(add: Callable[..., Any]) -> None:
-    add("--model", required=True, metavar="NAME|SPEC.yaml", help="See `models`.")
+def _add_training_flags(add: Callable[..., Any], several_models: bool = False) -> None:
+    action, meaning = ("append", "See `models`. May be repeated.") if several_models else ("store", "See `models`.")
+    add("--model", required=True, action=action, metavar="NAME|SPEC.yaml", help=meaning)
     add("--items", metavar="PATH", help="Attributes, text or vectors of the items.")
     add("--epochs", type=int, help="Train every network for so many epochs. Default: stop early.")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="Changes to the spec, such as train.learning_rate=0.001.")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from datamodules.errors import UsageError
+    from nextstop.commands.backtest import backtest
     from nextstop.commands.blend import blend
     from nextstop.commands.compare import compare
     from nextstop.commands.fit import fit
@@ -18,11 +19,12 @@ if TYPE_CHECKING:
     from nextstop.runs.run import Run, load
 
 __version__ = "0.5.0"
-__all__ = ["Run", "UsageError", "blend", "compare", "fit", "load", "report", "sweep"]
+__all__ = ["Run", "UsageError", "backtest", "blend", "compare", "fit", "load", "report", "sweep"]
 
 _MODULES = {
     "Run": "nextstop.runs.run",
     "UsageError": "datamodules.errors",
+    "backtest": "nextstop.commands.backtest",
     "blend": "nextstop.commands.blend",
     "compare": "nextstop.commands.compare",
     "fit": "nextstop.commands.fit",

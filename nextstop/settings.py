@@ -11,6 +11,8 @@ from datamodules.options import CONDITION_FLAGS, DataOptions, Options, SplitName
 from zoo.devices import Accelerator
 
 MAX_RECOMMENDATIONS = 10_000
+NOT_FOR_BACKTESTS = ("split", "folds")
+"""The settings that a backtest does not take, since it always splits by time."""
 
 AsText = Annotated[str, BeforeValidator(lambda value: value if value is None else str(value))]
 """Python and YAML may give a number or a date."""

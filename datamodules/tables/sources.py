@@ -13,8 +13,8 @@ from datamodules.errors import UsageError
 
 _NO_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|changelog|synthetic)\b(\.(txt|md|rst|html|pdf))?$", re.IGNORECASE)
 """The start of a name that a folder's reader passes over."""
-RUN_MARKERS = ("run.json", "study.json")
-"""A folder with one of these holds a run or a sweep, which may lie beside its data."""
+RUN_MARKERS = ("run.json", "study.json", "backtest.json")
+"""A folder with one of these holds a run, a sweep or a backtest, which may lie beside its data."""
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 

@@ -61,6 +61,16 @@ def read_duration(flag: str, text: str, times: Times) -> int:
     return round(float(found[1]) * SCALES[unit])
 
 
+def read_period(flag: str, text: str, times: Times) -> int:
+    """Like `read_duration`, for a length that is above 0 and might be meant in months."""
+    if re.fullmatch(r"[\d.\s]+M\s*", text):  # it would be read as minutes
+        raise UsageError(f"{flag} {text} may mean months or minutes. Write it like 90d or 3min.")
+    length = read_duration(flag, text, times)
+    if not length:
+        raise UsageError(f"{flag} {text} must be longer than 0.")
+    return length
+
+
 def nanoseconds(column: pd.Series, dates: pd.Series) -> np.ndarray:
     """Dates as nanoseconds since 1970. A few such as 9999-12-31 are clipped to what can be stored, and stay strays."""
     moments = as_array(dates).to_numpy(zero_copy_only=False)  # in UTC, and in the dates' own unit

@@ -69,11 +69,18 @@ class Fold:
 
     @classmethod
     def of(cls, visible: Events, held_out: HeldOut) -> Self:
-        """A fold whose queries are offered only the items that exist by the end of the visible events.
+        """A fold whose queries are offered only the items that exist by the end of the visible events."""
+        existing = cls.existing_after(visible)
+        if existing is None:
+            return cls(visible, held_out)
+        return cls(visible, replace(held_out, queries=replace(held_out.queries, existing=existing)))
+
+    @staticmethod
+    def existing_after(visible: Events) -> np.ndarray | None:
+        """Mask of the items that validation may offer, or None if there is no item table.
 
         An item table is written after the log, so an item that it lists without visible events is likely a target.
         """
         if not visible.has_item_table or not len(visible):
-            return cls(visible, held_out)
-        queries = replace(held_out.queries, existing=visible.existing(undated=visible.counts > 0))
-        return cls(visible, replace(held_out, queries=queries))
+            return None
+        return visible.existing(undated=visible.counts > 0)

@@ -189,10 +189,24 @@ def _totals(ranks: Ragged, cut_offs: list[int]) -> dict[str, float]:
     return {f"{name}@{hits.k}": float(gains(hits).sum()) for hits in all_hits for name, gains in GAINS.items()}
 
 
+def by_sequence(gains: np.ndarray, sequences: np.ndarray) -> np.ndarray:
+    """A value for each sequence, to resample in place of its queries' gains, which are not independent.
+
+    `sequences` numbers each query's from 0. The values have the mean of the gains, and a sequence moves it as far as
+    all its queries do together.
+    """
+    sizes = np.bincount(sequences)
+    if len(sizes) == len(gains):
+        return gains
+    mean = gains.mean()
+    return mean + np.bincount(sequences, gains - mean) / sizes.mean()
+
+
 def score_interval(gains: np.ndarray) -> tuple[float, float]:
     """The 95% interval of a model's own score, whose gains lie between 0 and 1."""
     if gains.min() < gains.max():
-        return interval(gains)
+        low, high = interval(gains)
+        return max(low, 0.0), min(high, 1.0)  # the values of `by_sequence` may lie outside
     # A bootstrap of equal gains has no width. By the rule of three, 3 / n of the queries might still differ.
     differing_share = min(3 / len(gains), 1)
     low = gains[0] * (1 - differing_share)

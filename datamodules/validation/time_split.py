@@ -1,6 +1,7 @@
 """The split that a live system faces: all from one moment on is held out."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,39 +23,76 @@ BASKET_SIZE = 2
 """A log whose steps hold so many events on average is one of baskets, and not one with some ties."""
 
 
-def split_by_time(events: Events, sample: Sample = Sample(), cut: int | None = None) -> Fold:  # noqa: B008
+class _Choices(NamedTuple):
+    """The sequences that are asked, and for every sequence the numbers of the openings that it may be asked at."""
+
+    sequences: np.ndarray
+    firsts: np.ndarray
+    stops: np.ndarray
+    asks_at_cut: bool
+
+
+def split_by_time(
+    events: Events,
+    sample: Sample = Sample(),  # noqa: B008
+    cut: int | None = None,
+    until: int | None = None,
+    asks_at_cut: bool | None = None,
+) -> Fold:
     """Holds out all from the cut on. Each sequence that goes on after it gives one seeded query.
 
     Baskets and windows are asked for as a shop would: of the sequences that it knows at the cut, what comes next.
-    That is unless most queries are of sequences that began later, as sessions do.
+    That is unless most queries are of sequences that began later, as sessions do, or `asks_at_cut` settles it.
+    No query is asked from the time `until` on, but a window of targets may last beyond it.
     """
     cut = _cut_of(events) if cut is None else cut
-    window = events.goal.window
     openings = Openings(events)
-    n_before = _count_before(events, cut)
-    begun = disk.rows_where(n_before)
-    visible = events.take(begun, disk.taken(n_before, begun))
-
-    firsts = openings.count_before(n_before)
-    stops = openings.counts
-    stops_at_cut = stops
-    if window is not None:  # a window must lie within the log, and hold a target
-        stops = openings.count_before(_count_before(events, last_window_start(events) + 1))
-        stops_at_cut = openings.count_before(_count_before(events, cut + window))
-    goes_on = stops > firsts
-    returns = (n_before > 0) & (stops_at_cut > firsts)
-    asks_at_cut = _asks_for_sets(events) and returns.sum() >= (goes_on & (n_before == 0)).sum()
+    sequences, firsts, stops, asks_at_cut = _choices(openings, cut, until, asks_at_cut)
 
     def draw_numbers(owners: np.ndarray) -> np.ndarray:
         return firsts[owners] + hash64(events.keys[owners], sample.seed) % (stops[owners] - firsts[owners])
 
-    sequences = disk.rows_where(returns if asks_at_cut else goes_on)
-    if asks_at_cut and window is not None:
-        held_out = sample.hold_out(events, sequences, disk.taken(n_before, sequences), since=cut)
+    if asks_at_cut and events.goal.window is not None:
+        held_out = sample.hold_out(events, sequences, disk.taken(_count_before(events, cut), sequences), since=cut)
     else:
         numbers = disk.taken(firsts, sequences) if asks_at_cut else disk.piecewise(draw_numbers, sequences)
         held_out = sample.hold_out(events, sequences, openings.positions(sequences, numbers))
-    return replace(Fold.of(visible, held_out), cut=cut, asks_at_cut=bool(asks_at_cut))
+    return replace(Fold.of(events_before(events, cut), held_out), cut=cut, asks_at_cut=asks_at_cut)
+
+
+def count_queries(events: Events, cut: int, until: int, asks_at_cut: bool) -> int:
+    """How many queries `split_by_time` has to draw its sample from. This copies no events."""
+    return len(_choices(Openings(events), cut, until, asks_at_cut).sequences)
+
+
+def events_before(events: Events, time: int) -> Events:
+    """All before this time, without the sequences that begin later."""
+    n_before = _count_before(events, time)
+    begun = disk.rows_where(n_before)
+    return events.take(begun, disk.taken(n_before, begun))
+
+
+def _choices(openings: Openings, cut: int, until: int | None, asks_at_cut: bool | None) -> _Choices:
+    events = openings.events
+    window = events.goal.window
+
+    def openings_before(time: int) -> np.ndarray:
+        return openings.count_before(_count_before(events, time))
+
+    n_before = _count_before(events, cut)
+    firsts = openings.count_before(n_before)
+    if window is None:
+        stops = openings.counts if until is None else openings_before(until)
+        stops_at_cut = stops
+    else:  # a window must lie within the log, and hold a target
+        too_late = last_window_start(events) + 1
+        stops = openings_before(too_late if until is None else min(until, too_late))
+        stops_at_cut = openings_before(cut + window)
+    goes_on = stops > firsts
+    returns = (n_before > 0) & (stops_at_cut > firsts)
+    if asks_at_cut is None:
+        asks_at_cut = bool(_asks_for_sets(events) and returns.sum() >= (goes_on & (n_before == 0)).sum())
+    return _Choices(disk.rows_where(returns if asks_at_cut else goes_on), firsts, stops, asks_at_cut)
 
 
 def hold_out_new(events: Events, is_new: np.ndarray, sample: Sample) -> HeldOut:

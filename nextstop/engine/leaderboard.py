@@ -19,7 +19,16 @@ from datamodules.options import SplitName
 from datamodules.utils.compressed import write_compressed
 from datamodules.utils.ragged import Ragged
 from datamodules.validation.folds import Fold
-from datamodules.validation.metrics import CUT_OFFS, DEPTH, Metric, interval, ranks_of, score_interval, summarise
+from datamodules.validation.metrics import (
+    CUT_OFFS,
+    DEPTH,
+    Metric,
+    by_sequence,
+    interval,
+    ranks_of,
+    score_interval,
+    summarise,
+)
 from datamodules.validation.samples import sample
 from nextstop.runs.record import HELD_OUT_LISTS, HELD_OUT_QUERIES
 from ranking.blends.weights import correlation
@@ -29,6 +38,9 @@ from zoo.topk import Ranking
 
 SAVED_HISTORY_LENGTH = 10
 MIN_QUERIES = 2000
+
+Rows = dict[str, tuple[str, Ranking]]
+"""The role and the top lists of each row of a leaderboard, by the row's name."""
 
 
 def baselines_for(events: Events, repeats: bool) -> list[str]:
@@ -104,16 +116,24 @@ class Leaderboard:
         """A table of the held-out queries for each fold."""
         self.contest_scores: dict[str, dict[str, float]] = {}
 
+    @property
+    def depth(self) -> int:
+        """How long a list must be for all the scores."""
+        return max(*CUT_OFFS, self.metric.k)
+
     def score_fold(self, log: Log, fold: Fold, model: Model, baselines: Mapping[str, Model]) -> dict[str, float]:
         """Ranks a fold's queries with every model. Returns the main model's scores on this fold."""
         rows = self._rank_with_all(fold.held_out.queries, model, baselines)
+        self.add_fold(log, fold, rows)
+        _, main_ranking = rows[self.name]
+        return self._scores(main_ranking.items, *_targets_in(self.queries[-1]))
+
+    def add_fold(self, log: Log, fold: Fold, rows: Rows) -> None:
+        """Adds a fold's queries, with every row's top lists for them."""
         for name, (role, ranking) in rows.items():
             self.add(name, role, ranking)
             self.contest_scores[name] = layout_of(fold.visible).score_fold(ranking.items, fold)
-        queries = _query_table(log, fold, fold_number=len(self.queries) + 1)
-        self.queries.append(queries)
-        _, main_ranking = rows[self.name]
-        return self._scores(main_ranking.items, *_targets_in(queries))
+        self.queries.append(_query_table(log, fold, fold_number=len(self.queries) + 1))
 
     def add(self, name: str, role: str, ranking: Ranking) -> None:
         """Adds one model's top lists for one fold."""
@@ -128,7 +148,7 @@ class Leaderboard:
         n_folds = len(self.queries)
         rankings = {name: Ranking.join(parts) for name, parts in self.rankings.items() if len(parts) == n_folds}
         self.rankings.clear()
-        targets, target_counts = _targets_in(queries)
+        targets = Ragged.from_column(queries["target"])
         ranks = {name: ranks_of(ranking.items, targets) for name, ranking in rankings.items()}
         rank_columns = {
             f"rank:{name}": own.with_values(own.values.astype(np.float32)).as_column() for name, own in ranks.items()
@@ -136,18 +156,18 @@ class Leaderboard:
         queries.assign(**rank_columns).to_parquet(folder / HELD_OUT_QUERIES, compression="zstd")
         with ThreadPoolExecutor(1) as beside:  # compressing takes as long as scoring, and needs no GIL
             written = beside.submit(write_compressed, rankings[self.name]._asdict(), folder / HELD_OUT_LISTS)
-            summary = self._summary(targets, target_counts, rankings, ranks)
+            summary = self._summary(queries, rankings, ranks)
             written.result()
         return summary
 
-    def _summary(
-        self, targets: Ragged, target_counts: np.ndarray, rankings: dict[str, Ranking], ranks: dict[str, Ragged]
-    ) -> dict[str, Any]:
-        main_gains = self.metric.gains(ranks[self.name])
+    def _summary(self, queries: pd.DataFrame, rankings: dict[str, Ranking], ranks: dict[str, Ragged]) -> dict[str, Any]:
+        targets, target_counts = _targets_in(queries)
+        sequences, _ = queries["sequence_id"].factorize()
+        gains = {name: by_sequence(self.metric.gains(own), sequences) for name, own in ranks.items()}
         rows: dict[str, dict[str, Any]] = {}
         for name, ranking in rankings.items():
             scores = self._scores(ranking.items, targets, target_counts) | self.contest_scores.get(name, {})
-            rows[name] = row_of(self.roles[name], scores, self.metric.gains(ranks[name]), main_gains)
+            rows[name] = row_of(self.roles[name], scores, gains[name], gains[self.name])
         is_new = self._launched_after_cut(target_counts)
         return {
             **rows[self.name]["scores"],
@@ -158,20 +178,16 @@ class Leaderboard:
             "correlations": self._correlations(rankings),
         }
 
-    def _rank_with_all(
-        self, queries: Queries, model: Model, baselines: Mapping[str, Model]
-    ) -> dict[str, tuple[str, Ranking]]:
-        """The role and the top lists of each row of the leaderboard, by the row's name."""
-        depth = max(*CUT_OFFS, self.metric.k)
+    def _rank_with_all(self, queries: Queries, model: Model, baselines: Mapping[str, Model]) -> Rows:
         rows = {self.name: ("model", model.top_k(queries, DEPTH))}
         if model.prefers() and not model.needs():
-            rows[f"{self.name} on bare lists of items"] = ("variant", model.top_k(queries.bare(), depth))
+            rows[f"{self.name} on bare lists of items"] = ("variant", model.top_k(queries.bare(), self.depth))
         members = dict(members_of(model))
         other_baselines = {name: baseline for name, baseline in baselines.items() if members.get(name) is not baseline}
         for role, models in (("member", members), ("baseline", other_baselines)):
             for name, other in models.items():
                 unique_name = f"{name} ({role})" if name in rows else name
-                rows[unique_name] = (role, other.top_k(queries, depth))
+                rows[unique_name] = (role, other.top_k(queries, self.depth))
         return rows
 
     def _correlations(self, rankings: dict[str, Ranking]) -> list[list[Any]]:

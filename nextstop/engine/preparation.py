@@ -1,4 +1,4 @@
-"""What `fit` and `sweep` both do first: check the spec and the flags, read the log, and choose the protocol."""
+"""What `fit`, `sweep` and `backtest` do first: check the spec and the flags, read the log, and choose the protocol."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from typing import Any
 from datamodules.errors import UsageError
 from datamodules.layout import layout_of
 from datamodules.logs.log import Log
-from datamodules.options import DataOptions
+from datamodules.options import Column, DataOptions
 from datamodules.reading import read_log
 from datamodules.tables.sources import DataSource
 from datamodules.validation.folds import Fold
@@ -69,12 +69,19 @@ def check_request(
     return spec, settings
 
 
-def read_problem(spec: Spec, settings: Settings, data: DataSource | None, items: DataSource | None) -> Problem:
-    """Reads the log and chooses the protocol. `items=""` means no item table."""
+def read_training_log(
+    settings: Settings, columns: Mapping[str, Column], data: DataSource | None, items: DataSource | None
+) -> Log:
+    """Reads the log with these side columns. `items=""` means no item table."""
     if isinstance(items, str) and not items:
         items = None
+    return read_log(data, settings.part(DataOptions), columns, items=items)
+
+
+def read_problem(spec: Spec, settings: Settings, data: DataSource | None, items: DataSource | None) -> Problem:
+    """Reads the log and chooses the protocol."""
     columns = spec.config.columns()
-    log = read_log(data, settings.part(DataOptions), columns, items=items)
+    log = read_training_log(settings, columns, data, items)
     protocol = RunProtocol.choose(log, settings)
     events = layout_of(log.events).for_split(log.events, protocol.split, columns)
     return Problem(spec, settings, replace(log, events=events), protocol)

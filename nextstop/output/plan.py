@@ -1,4 +1,4 @@
-"""What `fit` says before it starts."""
+"""What `fit` and `backtest` say before they start."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from datamodules.encoder import rare_limit, reverses
 from datamodules.events import Events
 from datamodules.logs.log import Log
 from datamodules.validation.folds import Fold
+from nextstop.engine.periods import Periods
 from nextstop.engine.protocol import RunProtocol
 from nextstop.specs import Spec
 from zoo.config import ModelConfig
@@ -16,16 +17,35 @@ from zoo.networks.config import NetworkConfig
 
 def plan_of(spec: Spec, log: Log, protocol: RunProtocol, folds: list[Fold]) -> Iterator[str]:
     """Lines on the data, and on what will be fitted and scored."""
-    events = log.events
-    yield f"Data: {log.name}: {len(events):,} events, {events.n_sequences:,} sequences, {events.n_items:,} items"
-    yield from _outlying_times(events)
-    yield goal_of(log)
+    yield from _data_and_goal(log)
     yield from _cut(log, folds)
     yield (
         f"Plan: {spec.name}, split {protocol.split}: {_steps(folds)}. Choices go by {protocol.metric} on inner folds; "
         f"repeats are {'allowed' if protocol.repeats else 'excluded'}."
     )
-    yield from trip_rules(spec.config, events)
+    yield from trip_rules(spec.config, log.events)
+
+
+def backtest_plan(names: list[str], log: Log, protocol: RunProtocol, periods: Periods, every: str) -> Iterator[str]:
+    """Lines on the data, and on what will be replayed."""
+    yield from log.notes
+    yield from _data_and_goal(log)
+    at_start = "The sequences that were there at a period's start and went on are asked for their next targets."
+    seeded = "Each sequence that goes on in a period gives one seeded query."
+    yield f"Cut: {log.time_text(periods.cut)}. {at_start if periods.asks_at_cut else seeded}"
+    sample = "" if periods.share == 1 else f"a seeded {periods.share:.0%} of "
+    yield (
+        f"Plan: fit {', '.join(names)} before the cut, then answer and update every {every}: {sample}"
+        f"{sum(periods.n_queries.values()):,} queries in {len(periods):,} periods; "
+        f"repeats are {'allowed' if protocol.repeats else 'excluded'}."
+    )
+
+
+def _data_and_goal(log: Log) -> Iterator[str]:
+    events = log.events
+    yield f"Data: {log.name}: {len(events):,} events, {events.n_sequences:,} sequences, {events.n_items:,} items"
+    yield from _outlying_times(events)
+    yield goal_of(log)
 
 
 def goal_of(log: Log) -> str:

@@ -29,7 +29,9 @@ def heading(metrics: Mapping[str, Any]) -> str:
     if "split" in metrics:
         repeats = "allowed" if metrics["repeats"] == "allow" else "excluded"
         parts.append(f"split {metrics['split']} ({metrics['label']})")
-        if "cut" in metrics:
+        if "periods" in metrics:
+            parts.append(f"fitted at {metrics['cut']} and updated every {metrics['every']}")
+        elif "cut" in metrics:
             parts.append(f"frozen at {metrics['cut']}")
         parts.append(f"repeats {repeats}")
     parts.append(f"{metrics['queries']:,} queries" if "queries" in metrics else "nothing held out")

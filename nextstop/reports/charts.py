@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from html import escape
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -20,14 +21,25 @@ class Chart(NamedTuple):
     title: str
     caption: str
     figure: dict[str, Any]
+    is_wide: bool = False
 
 
 def charts_of(findings: Findings) -> Iterator[Chart]:
-    """Every chart for which the run or sweep has data."""
+    """Every chart for which the run, sweep or backtest has data."""
+    yield from _backtest_charts(findings)
     yield from _sweep_charts(findings)
     yield from _training_charts(findings)
     yield from _held_out_charts(findings)
     yield from _model_charts(findings)
+
+
+def _backtest_charts(findings: Findings) -> Iterator[Chart]:
+    if "periods" in findings.metrics:
+        caption = (
+            f"{findings.metric} on each period's queries. "
+            "The gap between the first model and its dashed line is what updating gains."
+        )
+        yield Chart("Accuracy by period", caption, _by_period(findings.metrics), is_wide=True)
 
 
 def _sweep_charts(findings: Findings) -> Iterator[Chart]:
@@ -136,6 +148,29 @@ def _curves(points: pd.DataFrame, y_title: str) -> dict[str, Any]:
     traces = [{"name": _label(name), "x": line["step"].tolist(), "y": line["value"].tolist()} for name, line in lines]
     figure = _figure(traces, "step", y_title)
     figure["layout"]["showlegend"] = len(traces) <= MAX_LEGEND_ENTRIES
+    return figure
+
+
+def _by_period(results: Mapping[str, Any]) -> dict[str, Any]:
+    """A line for each row of a backtest's leaderboard. The fit that was never updated has its model's colour."""
+    periods = results["periods"]
+    points = {
+        "x": [period["start"] for period in periods],
+        "text": [f"{period['queries']:,} queries" for period in periods],
+        "mode": "lines+markers",
+        "marker": {"size": 4},
+    }
+    colours = cycle(COLOURS)
+    traces = []
+    for name, row in results["leaderboard"].items():
+        if row["role"] == "variant":
+            line = {"color": COLOURS[0], "width": 2, "dash": "dash"}
+        else:
+            line = {"color": next(colours), "width": 3 if row["role"] == "model" else 1}
+        scores = [period["scores"][name] for period in periods]
+        traces.append(points | {"name": _label(name), "y": scores, "line": line})
+    figure = _figure(traces, "start of the period", results["metric"])
+    figure["layout"]["yaxis"]["rangemode"] = "tozero"
     return figure
 
 

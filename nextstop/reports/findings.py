@@ -1,4 +1,4 @@
-"""What a finished run or sweep has to show."""
+"""What a finished run, sweep or backtest has to show."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from datamodules.tables.formulas import unescaped
 from datamodules.utils.ragged import Ragged
 from datamodules.validation.metrics import Metric
 from datamodules.vocabulary import NO_ITEM
-from nextstop.runs.record import HELD_OUT_QUERIES, SWEEP_RESULTS, read_versioned
+from nextstop.runs.record import BACKTEST_RESULTS, HELD_OUT_QUERIES, SWEEP_RESULTS, read_versioned
 from nextstop.runs.run import Run
 from zoo.topk import Ranking
 
@@ -23,7 +23,7 @@ MIN_BUCKET_SIZE = 20
 
 @dataclass(frozen=True)
 class Findings:
-    """The results in the folder of a run or a sweep. What the folder does not have is None."""
+    """The results in the folder of a run, a sweep or a backtest. What the folder does not have is None."""
 
     name: str
     metrics: dict[str, Any]
@@ -44,6 +44,9 @@ class Findings:
             queries = pd.read_parquet(folder / HELD_OUT_QUERIES)
             trials = unescaped(pd.read_csv(folder / "trials.csv"))
             return cls(name, results, curves, queries, trials)
+        if (folder / BACKTEST_RESULTS).exists():
+            results = read_versioned(folder / BACKTEST_RESULTS)
+            return cls(name, results, curves, pd.read_parquet(folder / HELD_OUT_QUERIES))
         run = Run(folder)
         if not run.record.folds:
             return cls(name, run.metrics, curves, queries=None, run=run)

@@ -10,7 +10,7 @@ from plotly.offline import get_plotlyjs
 
 from datamodules.errors import UsageError
 from datamodules.results.output_files import check_output, write_text
-from datamodules.validation.metrics import Metric, interval, score_interval
+from datamodules.validation.metrics import Metric, by_sequence, interval, score_interval
 from nextstop import __version__
 from nextstop.output.text import new_items_note, score_columns
 from nextstop.reports.charts import charts_of
@@ -26,10 +26,14 @@ SPLIT_DESCRIPTIONS = {
     "none": "Nothing was held out, so there are no scores.",
 }
 AT_THE_CUT = "Everything was fitted on the events before the cut, and its sequences were asked for their next targets."
+BY_PERIOD = (
+    "Everything was fitted on the events before the cut. Each period of {every} was then answered, and only after that "
+    "were the models updated with its events."
+)
 
 
 def report(runs: Sequence[str | Path | Run], out: str | Path) -> None:
-    """Writes the report on these folders of runs or sweeps."""
+    """Writes the report on these folders of runs, sweeps or backtests."""
     if Path(out).suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"--out must end in .html, and {out} does not.")
     folders = [run.path if isinstance(run, Run) else Path(run) for run in runs]
@@ -44,18 +48,25 @@ def report(runs: Sequence[str | Path | Run], out: str | Path) -> None:
 
 
 def _section(findings: Findings) -> dict[str, Any]:
-    """What the template shows of one run or sweep."""
+    """What the template shows of one run, sweep or backtest."""
     metrics = findings.metrics
-    split = metrics["split"] if "queries" in metrics else "none"
     return {
         "name": findings.name,
         "metrics": metrics,
-        "protocol": AT_THE_CUT if metrics.get("at_cut") else SPLIT_DESCRIPTIONS[split],
+        "protocol": _protocol(metrics),
         "columns": score_columns(metrics),
         "new_items_note": new_items_note(metrics),
         "charts": list(charts_of(findings)),
         "samples": list(findings.samples()),
     }
+
+
+def _protocol(metrics: dict[str, Any]) -> str:
+    if "periods" in metrics:
+        return BY_PERIOD.format(every=metrics["every"])
+    if metrics.get("at_cut"):
+        return AT_THE_CUT
+    return SPLIT_DESCRIPTIONS[metrics["split"] if "queries" in metrics else "none"]
 
 
 def _comparison(all_findings: list[Findings]) -> list[dict[str, Any]]:
@@ -83,9 +94,11 @@ def _comparison(all_findings: list[Findings]) -> list[dict[str, Any]]:
 
 
 def _gains(findings: Findings, metric: Metric) -> np.ndarray:
-    """The main model's score on each held-out query."""
+    """The main model's score on each held-out sequence."""
+    assert findings.queries is not None
+    sequences, _ = findings.queries["sequence_id"].factorize()
     main_model = next(iter(findings.metrics["leaderboard"]))
-    return metric.gains(findings.ranks(main_model))
+    return by_sequence(metric.gains(findings.ranks(main_model)), sequences)
 
 
 def _share_queries(first: Findings, other: Findings) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -70,6 +70,32 @@ def writing(out: Path, resume: bool = False, overwrite: bool = False) -> Iterato
     """The folder to write in. It becomes `out` if the block ends well, and stays for `--resume` if it holds work."""
     out = out.resolve()
     check_target(out, resume, overwrite)
+    with _drafting(out, resume, lambda: check_target(out, resume=True, overwrite=overwrite)) as partial:
+        yield partial
+
+
+@contextmanager
+def replacing(out: Path, kind: str, marker: str, own_names: Collection[str]) -> Iterator[Path]:
+    """Like `writing`, for results that are no run. They replace earlier ones, which have the file `marker`."""
+    out = out.resolve()
+    partial = partial_of(out)
+
+    def check() -> None:
+        if _is_occupied(out) and not (out / marker).is_file():
+            raise UsageError(f"{out} exists and is not {kind}. Choose another --out.")
+        others = sorted(entry.name for entry in out.glob("*") if entry.name not in own_names)
+        if others:
+            raise UsageError(f"{out} holds {others[0]}, which is no part of {kind}. Move it, or choose another --out.")
+        if _is_occupied(partial) and (_has_work(partial) or not (partial / LOCK).is_file()):
+            raise UsageError(f"{partial} exists and is not {kind}. Choose another --out.")
+
+    check()
+    with _drafting(out, resume=False, check_again=check):
+        yield partial
+
+
+@contextmanager
+def _drafting(out: Path, resume: bool, check_again: Callable[[], None]) -> Iterator[Path]:
     partial = partial_of(out)
     try:
         partial.mkdir(parents=True, exist_ok=True)
@@ -85,7 +111,7 @@ def writing(out: Path, resume: bool = False, overwrite: bool = False) -> Iterato
                 shutil.rmtree(partial, ignore_errors=True)
             raise
         shutil.rmtree(partial / "scratch", ignore_errors=True)
-        check_target(out, resume=True, overwrite=overwrite)  # another fit may have finished there meanwhile
+        check_again()  # another command may have finished there meanwhile
         _publish(partial, out)
     (out / LOCK).unlink(missing_ok=True)
 

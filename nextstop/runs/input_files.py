@@ -5,19 +5,20 @@ from pathlib import Path
 
 from datamodules.layout import layouts
 from datamodules.tables.sources import RUN_MARKERS, files_in
-from nextstop.runs.record import SEALED_FILES, SWEEP_RESULTS
+from nextstop.runs.record import BACKTEST_RESULTS, SEALED_FILES, SWEEP_RESULTS
 from zoo.checksums import CHECKSUMS
 
 RUN_FILES = (
     *SEALED_FILES,
     *(CHECKSUMS, "config.yaml"),
     *("study.json", SWEEP_RESULTS, "best.yaml", "trials.csv", "journal.log"),
+    *(BACKTEST_RESULTS, "periods.csv"),
     *("logs/curves.csv", "logs/messages.txt", "stages/*/**/*", "wandb/*/**/*"),
 )
 
 
 def files_of(sources: Iterable[str | Path]) -> Iterator[Path]:
-    """A file itself, or the files of a run, a sweep, a contest's folder, another folder or a glob."""
+    """A file itself, or the files of a run, a sweep, a backtest, a contest's folder, another folder or a glob."""
     for source in map(Path, sources):
         contest_files = [file for layout in layouts().values() if source.is_dir() for file in layout.files_in(source)]
         yield from _run_files(source) + contest_files or files_in(source)

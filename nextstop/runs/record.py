@@ -34,6 +34,12 @@ FORMAT_1_HASHES = "trained.safetensors"
 """It stands in for the log in a run of format 1, and in a blend of such runs."""
 SEALED_FILES = (*DESCRIPTION_FILES, HELD_OUT_QUERIES, HELD_OUT_LISTS, *LOG_FILES, FORMAT_1_LISTS, FORMAT_1_HASHES)
 """All that have a checksum, where a run has them. config.yaml is the user's to edit."""
+BACKTEST_RESULTS = "backtest.json"
+BACKTEST_REPORT = "report.html"
+BACKTEST_FILES = (
+    *(BACKTEST_RESULTS, BACKTEST_REPORT, "periods.csv"),
+    *(HELD_OUT_QUERIES, HELD_OUT_LISTS, "items.parquet", "logs", "wandb"),
+)
 
 
 class Record(Options):
@@ -119,7 +125,7 @@ def read_record(folder: Path) -> Record:
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
-    """Reads a JSON file of a run or a sweep, and refuses a format newer than this code."""
+    """Reads a JSON file of a run, a sweep or a backtest, and refuses a format newer than this code."""
     fields = json.loads(path.read_bytes())
     if fields["format"] > FORMAT:
         raise UsageError(f"{path} has format {fields['format']}, and this nextstop reads up to {FORMAT}. Upgrade it.")
