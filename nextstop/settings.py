@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError
 
@@ -16,7 +16,6 @@ NOT_FOR_BACKTESTS = ("split", "folds")
 
 AsText = Annotated[str, BeforeValidator(lambda value: value if value is None else str(value))]
 """Python and YAML may give a number or a date."""
-Parsed = TypeVar("Parsed", bound=Options)
 
 
 class ValidationSettings(Options):
@@ -54,7 +53,7 @@ class Resources(Options):
 class Settings(ValidationSettings, Resources, DataOptions):
     """All the settings of `fit` and `sweep`."""
 
-    def part(self, group: builtins.type[Parsed]) -> Parsed:
+    def part[Parsed: Options](self, group: builtins.type[Parsed]) -> Parsed:
         """The settings of one group, such as `Resources`."""
         return group(**{name: getattr(self, name) for name in group.model_fields})
 
@@ -64,7 +63,7 @@ def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def parse_flags(group: type[Parsed], *layers: Mapping[str, Any]) -> Parsed:
+def parse_flags[Parsed: Options](group: type[Parsed], *layers: Mapping[str, Any]) -> Parsed:
     """Merges layers of settings, such as a spec's and then the command line's, and validates the result.
 
     A later layer wins. None means that a setting was not given, and "" resets it to its default.

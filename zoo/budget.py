@@ -4,11 +4,8 @@ import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 from zoo.config import ModelConfig
-
-Key = TypeVar("Key")
 
 
 class Shares:
@@ -79,14 +76,14 @@ class Budget:
         """This budget, made longer if fewer seconds are left."""
         return Budget(max(self.deadline, time.time() + seconds))
 
-    def in_turn(self, costs: Mapping[Key, float]) -> Iterator[tuple[Key, "Budget"]]:
+    def in_turn[Key](self, costs: Mapping[Key, float]) -> Iterator[tuple[Key, "Budget"]]:
         """A part for each step as its turn comes, by its cost among the steps that are still waiting."""
         waiting = sum(costs.values())
         for key, cost in costs.items():
             yield key, self.part(cost / waiting)
             waiting -= cost
 
-    def for_models(self, configs: Mapping[Key, ModelConfig]) -> Iterator[tuple[Key, "Budget"]]:
+    def for_models[Key](self, configs: Mapping[Key, ModelConfig]) -> Iterator[tuple[Key, "Budget"]]:
         """`in_turn` for fits, of which networks get the most."""
         return self.in_turn({key: _cost_of(config) for key, config in configs.items()})
 

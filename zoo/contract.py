@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, cast
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -24,7 +24,6 @@ from zoo.topk import Catalogue, Ranking
 if TYPE_CHECKING:
     from pytorch_lightning import LightningDataModule, LightningModule
 
-Config = TypeVar("Config", bound=ModelConfig)
 
 CELLS_PER_CHUNK = 2**21
 
@@ -123,7 +122,7 @@ class State(BaseModel):
     fallback_reason: str | None = None
 
 
-class Model(ABC, Generic[Config]):
+class Model[Config: ModelConfig](ABC):
     """Fit on events, rank the catalogue or given candidates, save and load.
 
     A subclass supplies `_fit`, `_top_k` and `_score`. It is handed queries in chunks, without the items that

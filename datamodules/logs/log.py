@@ -1,7 +1,6 @@
 """A log as it was read: events, with the raw ids that belong to them."""
 
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,7 +16,7 @@ SYNTHETIC_TRIPS = "built-in synthetic trips"
 SYNTHETIC_MARKER = "SYNTHETIC.txt"
 """The data in a folder with this file is called synthetic in all output."""
 
-SequenceIds: TypeAlias = np.ndarray | pd.api.extensions.ExtensionArray
+type SequenceIds = np.ndarray | pd.api.extensions.ExtensionArray
 """Texts. A table's are held by Arrow, and mapped from disk if they are many."""
 
 

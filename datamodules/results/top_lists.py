@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,8 +20,6 @@ from datamodules.tables.formulas import escaped
 from datamodules.utils import disk
 from datamodules.utils.terminal import printable
 from datamodules.utils.threads import streamed
-
-Result = TypeVar("Result")
 
 LONG = ["sequence_id", "rank", "item_id", "score"]
 CELLS_PER_PIECE = 2**18
@@ -84,7 +82,7 @@ class TopLists(NamedTuple):
     def _has_full_rows(self, width: int) -> bool:
         return self.items.shape[1] >= width and self.items[:, width - 1].min(initial=0) >= 0
 
-    def _in_pieces(self, work: Callable[[int, int], Result]) -> Iterator[Result]:
+    def _in_pieces[Result](self, work: Callable[[int, int], Result]) -> Iterator[Result]:
         size = max(1, CELLS_PER_PIECE // self.items.shape[1])
         return streamed(work, len(self.items), size, size)
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import pandas as pd
 import pyarrow as pa
 
 from datamodules.errors import UsageError
 
-Reader: TypeAlias = Callable[[list[int], int], Iterator[pd.DataFrame]]
+type Reader = Callable[[list[int], int], Iterator[pd.DataFrame]]
 """Yields the columns at these positions, in pieces of up to so many rows.
 
 A piece's columns are labelled by those positions. Its index says where each row stands, such as on which `line`.

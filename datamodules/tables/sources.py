@@ -4,7 +4,7 @@ import glob
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
-from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 from urllib.parse import unquote
 
 import pandas as pd
@@ -25,7 +25,7 @@ class ArrowFrame(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
-DataSource: TypeAlias = str | Path | Sequence[str | Path] | pd.DataFrame | ArrowFrame
+type DataSource = str | Path | Sequence[str | Path] | pd.DataFrame | ArrowFrame
 
 
 def is_frame(source: object) -> TypeGuard[pd.DataFrame | ArrowFrame]:

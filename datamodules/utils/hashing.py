@@ -2,12 +2,11 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
-Ids: TypeAlias = Sequence[str] | np.ndarray | pd.Series | pd.Index
+type Ids = Sequence[str] | np.ndarray | pd.Series | pd.Index
 
 
 def keys_of(ids: Ids) -> np.ndarray:

@@ -10,11 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 from threadpoolctl import threadpool_limits
-
-Result = TypeVar("Result")
 
 _limit: ContextVar[int | None] = ContextVar("thread limit", default=None)
 
@@ -67,12 +65,14 @@ def thread_pool(size: int, threads_each: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(size, initializer=_limit.set, initargs=(threads_each,))
 
 
-def in_threads(work: Callable[[int, int], Result], size: int, grain: int = 64, most: int = 2**62) -> list[Result]:
+def in_threads[Result](
+    work: Callable[[int, int], Result], size: int, grain: int = 64, most: int = 2**62
+) -> list[Result]:
     """Calls `work(start, stop)` over `range(size)`, in pieces of `grain` to `most`. Results come in order."""
     return list(streamed(work, size, grain, most))
 
 
-def streamed(work: Callable[[int, int], Result], size: int, grain: int, most: int) -> Iterator[Result]:
+def streamed[Result](work: Callable[[int, int], Result], size: int, grain: int, most: int) -> Iterator[Result]:
     """Like `in_threads`, but yields the results one by one. The threads stay only a few pieces ahead."""
     threads = max(1, min(thread_count(), size // grain))
     pieces_for_balance = 1 if threads == 1 else min(4 * threads, size // grain)

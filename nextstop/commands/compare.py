@@ -40,7 +40,7 @@ def compare(
         "model": names[0],
         "several_targets": first.log.events.goal.has_sets,
         "leaderboard": {name: row_of("model", scores, gains, first_gains) for name, (scores, gains) in scored.items()},
-        "notes": _notes_on_repeats(dict(zip(names, opened, strict=True)), results["repeats"]),
+        "notes": _notes_on_repeats(dict(zip(names, opened, strict=True)), opened[0].metrics["repeats"]),
     }
 
 

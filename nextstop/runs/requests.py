@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ from datamodules.vocabulary import NO_ITEM
 from nextstop.settings import flag_name
 
 Histories = Sequence[Any] | Mapping[Any, Sequence[Any]]
-ItemList: TypeAlias = Iterable[Any] | Path | pd.DataFrame | None
+type ItemList = Iterable[Any] | Path | pd.DataFrame | None
 """Item ids, a single one, or a file or a table of them."""
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 from pydantic import Field
@@ -19,8 +19,6 @@ from zoo.config import ModelConfig
 from zoo.contract import Context, Model, State
 from zoo.topk import Catalogue, Ranking
 
-Config = TypeVar("Config", bound=ModelConfig)
-
 
 class MixtureState(State):
     """How the parts are mixed, by their names."""
@@ -30,7 +28,7 @@ class MixtureState(State):
     calibrations: dict[str, Calibration] = Field(default_factory=dict)
 
 
-class Mixture(Model[Config]):
+class Mixture[Config: ModelConfig](Model[Config]):
     """Base of bags and blends: a weighted sum of the scores in each part's top 200, or its top k if k is more."""
 
     reads_unseen = True  # each part decides for itself

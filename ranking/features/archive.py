@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from datamodules.utils.arrays import ABSENT, offsets_of, positions_in, spans
 from datamodules.utils.search import first_at_least
 from datamodules.utils.threads import kernel
 from ranking.retrievers.occurrences import Occurrences
-
-Derived = TypeVar("Derived")
 
 END_OF_TIME = np.iinfo(np.int64).max
 
@@ -88,7 +86,7 @@ class Archive:
         self._extent = self._newest - int(events.times.min())
         self._derived: dict[Callable[[Archive], Any], Any] = {}
 
-    def derive(self, compute: Callable[["Archive"], Derived]) -> Derived:
+    def derive[Derived](self, compute: Callable[["Archive"], Derived]) -> Derived:
         """`compute(self)`, computed once. A feature keeps its tables here."""
         if compute not in self._derived:
             self._derived[compute] = compute(self)

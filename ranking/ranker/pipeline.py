@@ -1,7 +1,6 @@
 """The way from a query to its scored candidates: sources propose, features describe, boosters score."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
 
 import numpy as np
 
@@ -16,8 +15,6 @@ from ranking.ranker.candidates import Candidates, Retrieval
 from ranking.ranker.config import RankerConfig
 from zoo.contract import Model
 from zoo.topk import Catalogue, Ranking
-
-Result = TypeVar("Result")
 
 CELLS_PER_RETRIEVAL = 2**20
 CELLS_PER_BATCH = 2**15
@@ -88,7 +85,7 @@ class RankingPipeline:
         return scores
 
 
-def in_batches(work: Callable[[slice], Result], n_queries: int, width: int) -> list[Result]:
+def in_batches[Result](work: Callable[[slice], Result], n_queries: int, width: int) -> list[Result]:
     """Calls `work` on threads, for slices of the queries whose features fit the cache."""
     size = max(1, CELLS_PER_BATCH // width)
     return in_threads(lambda start, stop: work(slice(start, stop)), n_queries, grain=size, most=size)

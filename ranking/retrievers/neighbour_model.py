@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,12 +15,10 @@ from zoo.config import ModelConfig
 from zoo.contract import Model
 from zoo.topk import Catalogue, Ranking
 
-Config = TypeVar("Config", bound=ModelConfig)
-
 CELLS_PER_PIECE = 2**20
 
 
-class NeighbourModel(Model[Config]):
+class NeighbourModel[Config: ModelConfig](Model[Config]):
     """Base of the models that score an item by summing its weight as a neighbour of each history item.
 
     A subclass builds the table in `_fit`, hands it to `_set_table`, and supplies `_weighted_history`.

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from pytorch_lightning import Callback, LightningModule
@@ -20,10 +20,8 @@ from zoo.networks.training.optimiser import RowAdamW, rate_factor
 from zoo.networks.training.replay import Replayer
 from zoo.networks.uploads import upload
 
-Config = TypeVar("Config", bound=NetworkConfig)
 
-
-class Network(LightningModule, ABC, Generic[Config]):
+class Network[Config: NetworkConfig](LightningModule, ABC):
     """Holds the item vectors, the head and the training. A subclass adds its layers and `encode`."""
 
     replayable: ClassVar[bool]

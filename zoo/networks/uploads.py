@@ -1,16 +1,12 @@
 """A batch's way to a GPU: one copy from pinned memory, for which the host does not wait."""
 
-from typing import TypeVar
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-Nested = TypeVar("Nested")
 
-
-def upload(value: Nested, device: torch.device) -> Nested:
+def upload[Nested](value: Nested, device: torch.device) -> Nested:
     """The same nest of tuples and dicts, with its tensors on the device, where they are views of one buffer."""
     if device.type == "cpu":
         return value

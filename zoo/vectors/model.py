@@ -1,7 +1,6 @@
 """Recommending by the cosine of item vectors, wherever they come from."""
 
 from functools import cached_property
-from typing import TypeVar
 
 import numba
 import numpy as np
@@ -14,8 +13,6 @@ from zoo.contract import Model
 from zoo.topk import Catalogue, Ranking
 from zoo.vectors.config import VectorConfig
 
-Config = TypeVar("Config", bound=VectorConfig)
-
 CELLS_PER_PRODUCT = 2**23
 
 
@@ -27,7 +24,7 @@ def dot(left: np.ndarray, right: np.ndarray) -> np.float32:
     return total
 
 
-class VectorModel(Model[Config]):
+class VectorModel[Config: VectorConfig](Model[Config]):
     """Scores (1 + cosine) / 2 against a weighted mean of the history's vectors. Without a vector, the score is 0."""
 
     learned = ("item_vectors",)
