@@ -35,6 +35,8 @@ MIN_QUERIES_FOR_METRIC = 5000
 UPDATE_SHARE = 0.25
 """An update trains for this share of the fit's epochs, or for more if those are too few steps."""
 MIN_UPDATE_STEPS = 100
+MIN_UPDATE_RATE = 0.25
+"""An update that still has fewer steps takes that much less of the learning rate, but at least this share."""
 
 
 def build_network(config: NetworkConfig, shape: Shape) -> Network:
@@ -46,7 +48,9 @@ def _for_warm_start(config: NetworkConfig, fitted_epochs: int, steps_an_epoch: i
     """The config with the short training of an update."""
     for_enough_steps = min(math.ceil(MIN_UPDATE_STEPS / steps_an_epoch), fitted_epochs)
     epochs = max(math.ceil(UPDATE_SHARE * fitted_epochs), for_enough_steps)
-    train = config.train.model_copy(update={"epochs": epochs, "schedule": "linear"})
+    # At the full rate, a few steps on a few events shake the weights loose, and end before they have settled again.
+    rate = config.train.learning_rate * min(max(epochs * steps_an_epoch / MIN_UPDATE_STEPS, MIN_UPDATE_RATE), 1)
+    train = config.train.model_copy(update={"epochs": epochs, "schedule": "linear", "learning_rate": rate})
     return config.model_copy(update={"train": train})
 
 
