@@ -23,6 +23,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = ("datamodules", "zoo", "ranking", "nextstop")
 LIBRARIES = ("numpy", "torch", "pytorch-lightning", "transformers", "lightgbm", "catboost")
 LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+ANNOTATORS = ("__annotate__", "__annotate_func__")
+"""Python's functions for deferred annotations. A class's refers to all its dunder data, where pydantic has addresses."""
 
 
 def code_key(config: ModelConfig) -> str:
@@ -127,7 +129,7 @@ def _members(owner: type | ModuleType) -> list[object]:
     return [
         (name, value)
         for name, value in vars(owner).items()
-        if not name.startswith("__") or isinstance(value, FunctionType)
+        if not name.startswith("__") or (isinstance(value, FunctionType) and name not in ANNOTATORS)
     ]
 
 
