@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Self
 
@@ -48,7 +49,7 @@ class ModelConfig(Options):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        if "kind" in cls.__annotations__:
+        if "kind" in _annotated_in(cls):
             KINDS[cls.model_fields["kind"].default] = cls
 
     @property
@@ -96,6 +97,15 @@ class ModelConfig(Options):
         """A short hash of the options that affect a fit."""
         options = self.without_metadata().model_dump(mode="json")
         return hashlib.sha256(json.dumps(options).encode()).hexdigest()[:20]
+
+
+def _annotated_in(cls: type) -> set[str]:
+    """The names that a class itself annotates. Their types may not be defined yet, so they are not evaluated."""
+    if sys.version_info < (3, 14):
+        return set(cls.__annotations__)
+    import annotationlib
+
+    return set(annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF))
 
 
 def parse_config(spec: Any) -> ModelConfig:

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import nextstop
@@ -38,3 +40,27 @@ def test_a_users_counting_model_counts_and_is_saved(tmp_path):
 def test_a_missing_plugin_is_named():
     with pytest.raises(nextstop.UsageError, match=r"absent\.py"):
         nextstop.fit("popularity", plugins=["absent.py"])
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_a_config_may_name_a_later_class_and_only_its_own_kind_registers_it(tmp_path):
+    (tmp_path / "plugin.py").write_text("""
+from datamodules.options import Options
+from ranking.retrievers.config import PopularityConfig
+
+class Early(PopularityConfig):
+    kind: str = "early"
+    later: Later | None = None
+
+class Later(Options):
+    size: int = 1
+
+class Annotated(Early):
+    more: int = 1
+
+class Bare(Early):
+    pass
+""")
+    (tmp_path / "spec.yaml").write_text("{kind: early, later: {size: 2}}")
+    run = nextstop.fit(tmp_path / "spec.yaml", clicks(), plugins=[tmp_path / "plugin.py"], split="none", quiet=True)
+    assert type(run.model.config).__name__ == "Early" and run.model.config.later.size == 2
