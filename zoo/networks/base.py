@@ -1,5 +1,6 @@
 """The LightningModule that every sequence network builds on."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -90,6 +91,8 @@ class Network[Config: NetworkConfig](LightningModule, ABC):
         return self.repeat_head.mix(probabilities, sessions[:, : self.session_width], batch)
 
     def setup(self, stage: str) -> None:
+        # Lightning warns that it will use this class's hook, as is meant: only the network knows whether it replays.
+        warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in `LightningModule` but")
         for module in self.modules():
             if isinstance(module, RowTable):  # NCCL cannot reduce sparse gradients
                 module.sparse = self.shape.sampled and self.trainer.world_size == 1

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from pytorch_lightning import Trainer
+from pytorch_lightning.trainer.connectors.data_connector import warning_cache
 
 import nextstop
 from datamodules.batches import make_batch
@@ -28,13 +29,15 @@ def config_of(name, *overrides):
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_it_trains_with_its_datamodule_in_a_plain_trainer(name, tmp_path):
+def test_it_trains_with_its_datamodule_in_a_plain_trainer(name, tmp_path, recwarn):
+    warning_cache.clear()  # Lightning gives each warning once in a process
     config = config_of(name, "dropout=0")
     data = SequenceDataModule(TRIPS, config)
     network = build_network(config, data.shape)
     before = network.training_step(data.step(0, 0)).item()
     Trainer(max_epochs=6, default_root_dir=tmp_path, accelerator="cpu").fit(network, data)
     assert network.training_step(data.step(0, 0)).item() < before - 0.2
+    assert not [warning for warning in recwarn if "overridden" in str(warning.message)]
 
 
 @pytest.mark.parametrize("loss", ["exact", "sampled"])
