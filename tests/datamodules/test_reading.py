@@ -1,9 +1,11 @@
 """From rows to a log: order, trips, side columns, and what a run remembers."""
 
+import unicodedata
+
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from datamodules.errors import UsageError
@@ -39,6 +41,7 @@ def sequences(log):
 
 
 def plainly(rows, gap=None):
+    rows = [(user, unicodedata.normalize("NFC", item), time) for user, item, time in rows]
     result = {}
     for user in {user for user, _, _ in rows}:
         trip, before = 1, None
@@ -51,6 +54,7 @@ def plainly(rows, gap=None):
 
 @seeded
 @given(rows, st.sampled_from(",;\t|"), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+@example(rows=[("1", "\U0002f800", 0), ("1", "e\u0301", 1)], separator=",", encoding="utf-8")  # not in normal form
 def test_any_ids_come_back_in_order_of_time_then_row(tmp_path_factory, rows, separator, encoding):
     path = tmp_path_factory.mktemp("log") / "log.csv"
     table(*rows).to_csv(path, index=False, sep=separator, encoding=encoding)
