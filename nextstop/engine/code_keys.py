@@ -24,7 +24,7 @@ PACKAGES = ("datamodules", "zoo", "ranking", "nextstop")
 LIBRARIES = ("numpy", "torch", "pytorch-lightning", "transformers", "lightgbm", "catboost")
 LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 ANNOTATORS = ("__annotate__", "__annotate_func__")
-"""Python's functions for deferred annotations. A class's refers to all its dunder data, where pydantic has addresses."""
+"""Python's functions for deferred annotations. They reach a class's dunder data, where pydantic keeps addresses."""
 
 
 def code_key(config: ModelConfig) -> str:

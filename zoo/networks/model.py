@@ -48,7 +48,7 @@ def _for_warm_start(config: NetworkConfig, fitted_epochs: int, steps_an_epoch: i
     """The config with the short training of an update."""
     for_enough_steps = min(math.ceil(MIN_UPDATE_STEPS / steps_an_epoch), fitted_epochs)
     epochs = max(math.ceil(UPDATE_SHARE * fitted_epochs), for_enough_steps)
-    # At the full rate, a few steps on a few events shake the weights loose, and end before they have settled again.
+    # So few events may all be alike, and at the fit's rate they would push out what the network knew.
     rate = config.train.learning_rate * min(max(epochs * steps_an_epoch / MIN_UPDATE_STEPS, MIN_UPDATE_RATE), 1)
     train = config.train.model_copy(update={"epochs": epochs, "schedule": "linear", "learning_rate": rate})
     return config.model_copy(update={"train": train})
