@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +72,7 @@ def test_two_processes_get_the_loss_gradients_and_metric_of_one(tmp_path):
         assert compared == [2] * 9
 
         from nextstop.engine import trainer as training
-        training._placement = lambda rank: {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
+        training._placement = lambda device, rank: {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
         model = context_in(Path(sys.argv[1], str(group.get_rank()))).fit("model", config, fold.visible)
         metric = Metric("ndcg", 60)
         alone = metric.of(model.top_k(fold.held_out.queries, 60).items, fold.held_out.targets)
@@ -142,7 +143,9 @@ def test_a_fit_that_is_stopped_and_resumed_ends_with_the_same_weights(log, tmp_p
     ]
     curves = tmp_path / "run.partial" / "logs" / "curves.csv"
     for stop, mark in ((signal.SIGINT, "search,3,"), (signal.SIGTERM, "search,20,"), (signal.SIGKILL, "\nfit,3,")):
-        process = subprocess.Popen([*CLI, *fit, "--resume"])
+        # A shell starts a background job, as these tests may be, with Ctrl-C ignored, and children inherit that.
+        heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        process = subprocess.Popen([*CLI, *fit, "--resume"], preexec_fn=heed_ctrl_c)
         wait_for(lambda mark=mark: curves.exists() and mark in curves.read_text())
         process.send_signal(stop)
         assert process.wait() in (128 + stop, -signal.SIGKILL) and not (tmp_path / "run").exists()
