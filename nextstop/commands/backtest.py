@@ -85,7 +85,7 @@ def backtest(
         context = FitContext.of(job, Budget.of_command(settings.time_limit, started))
         replay = Replay(configs, problem.log, periods, context)
         by_period = replay.run()
-        results = replay.leaderboard.finish(folder) | _description(problem, replay, started)
+        results = replay.finish(folder) | _description(problem, replay, started)
         results |= {"every": str(every), "periods": by_period}
         if tracker:
             tracker.summarise(results)
@@ -109,7 +109,14 @@ def _check_request(
     for name in NOT_FOR_BACKTESTS:
         if name in flags:
             raise UsageError(f"A backtest always splits by time, so it takes no `{name}`.")
-    requests = [check_request(model, overrides, epochs, plugins, flags | {"split": "time"}, items) for model in models]
+    requests = []
+    for model in models:
+        try:
+            requests.append(check_request(model, overrides, epochs, plugins, flags | {"split": "time"}, items))
+        except UsageError as error:
+            if requests and overrides:  # they suited the first model
+                raise UsageError(f"{model}: {error} Overrides apply to every model.") from None
+            raise
     for spec, _ in requests:
         if spec.config.reads_past_query:
             raise UsageError(f"{spec.name} reads events that came after a query, so it cannot be backtested.")

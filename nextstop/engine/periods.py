@@ -45,7 +45,7 @@ class Periods:
                 f"--every {every} gives {n_periods:,} periods from {log.time_text(cut)} on, and the limit is "
                 f"{MAX_PERIODS:,}. Choose a longer one, or a later --cut."
             )
-        spans = [(start, min(start + length, last_time + 1)) for start in range(cut, last_start + 1, length)]
+        spans = [(start, start + length) for start in range(cut, last_start + 1, length)]
         counts = {span: count_queries(events, *span, whole.asks_at_cut) for span in spans}
         if not len(whole.visible) or sum(counts.values()) < MIN_SCORED:
             raise UsageError(

@@ -5,12 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from datamodules.events import Events
 from datamodules.logs.log import Log
 from datamodules.utils import disk
+from datamodules.utils.ragged import Ragged
 from datamodules.validation.folds import Fold
+from datamodules.validation.metrics import summarise
 from nextstop.engine.context import FitContext
 from nextstop.engine.leaderboard import Leaderboard, Rows, baselines_for
 from nextstop.engine.periods import Periods
@@ -18,6 +21,7 @@ from nextstop.specs import load_spec
 from zoo.budget import Budget, Shares
 from zoo.config import ModelConfig
 from zoo.contract import Model
+from zoo.topk import Ranking
 
 
 class Replay:
@@ -40,6 +44,10 @@ class Replay:
         """The models know all the events before this time, and no other."""
         self.never_updated = self.models[self.first]
         self.existing_at_cut = Fold.existing_after(events)
+        self.is_launched = events.counts == 0
+        """Mask of the items without an event before the cut."""
+        self.answered: list[tuple[Ragged, Rows]] = []
+        """Each period's targets and top lists."""
 
     def run(self) -> list[dict[str, Any]]:
         """Fills the leaderboard. Returns each period's start, number of queries, and score for each row."""
@@ -51,10 +59,25 @@ class Replay:
             self.known_until = start
             rows = self._answer(fold)
             self.leaderboard.add_fold(self.log, fold, rows)
+            self.answered.append((fold.held_out.targets, rows))
             scores = {name: metric.of(ranking.items, fold.held_out.targets) for name, (_, ranking) in rows.items()}
-            results.append({"start": self.log.time_text(start), "queries": len(fold.held_out), "scores": scores})
-            self.context.job.listener.report("periods", index + 1, {str(metric): scores[self.first]})
+            start_text = self.log.time_text(start).replace(",", "")  # so that charts and tables read it as a number
+            results.append({"start": start_text, "queries": len(fold.held_out), "scores": scores})
+            self.context.job.listener.report("period", index + 1, {str(metric): scores[self.first]})
         return results
+
+    def finish(self, folder: Path) -> dict[str, Any]:
+        """Writes the queries and their lists, and returns the scores over all periods."""
+        results = self.leaderboard.finish(folder)
+        # To the leaderboard an item is new for one period, in which no model has learned it. Here it stays new.
+        targets = Ragged.join(own for own, _ in self.answered)
+        is_new = self.is_launched[targets.values]
+        if not is_new.any():
+            return results
+        for name, row in results["leaderboard"].items():
+            ranking = Ranking.join([rows[name][1] for _, rows in self.answered])
+            row["scores"] |= summarise(ranking.items, targets, self.context.metric, is_new=is_new)
+        return results | results["leaderboard"][self.first]["scores"] | {"new_targets": float(is_new.mean())}
 
     def _fit(self, configs: Mapping[str, ModelConfig], events: Events) -> dict[str, Model]:
         models = {}

@@ -63,9 +63,8 @@ def new_items_note(metrics: Mapping[str, Any]) -> str | None:
     """What the leaderboard's column of new items stands for, if it has one."""
     if "new_targets" not in metrics:
         return None
-    moment = "their period's start" if "periods" in metrics else "the cut"
     share = f"{metrics['new_targets']:.2%} of the targets"
-    return f"new_{metrics['metric']} is the score on items launched after {moment}, which are {share}."
+    return f"new_{metrics['metric']} is the score on items launched after the cut, which are {share}."
 
 
 def leaderboard(metrics: Mapping[str, Any]) -> str:
