@@ -11,6 +11,9 @@ SECOND = 10**9
 """Stored ticks in a second, and in one step of a counter."""
 DAY = 86_400 * SECOND
 YEAR = 365 * DAY
+START_OF_TIME = -(2**62)
+"""It leaves room to subtract from."""
+END_OF_TIME = np.iinfo(np.int64).max
 STRAY_SHARE = 0.05
 """The most dates at either end of a log that are dropped only because a long gap sets them apart."""
 EDGE_SHARE = 0.01

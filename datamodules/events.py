@@ -13,12 +13,14 @@ from safetensors import safe_open
 
 from datamodules.clock import SECOND, credible_range
 from datamodules.goal import Goal
+from datamodules.live import Live
 from datamodules.options import IS_TARGET, TIME, WEIGHT, Column, Options
 from datamodules.utils import disk
 from datamodules.utils.arrays import (
     Selection,
     map_arrays,
     offsets_of,
+    padded,
     pick,
     prefixed,
     save_arrays,
@@ -121,6 +123,13 @@ class Events:
         """The same events, with some fields of their goal changed."""
         goal = self.goal.model_copy(update=changes)
         return replace(self, schema=self.schema.model_copy(update={"goal": goal}))
+
+    def widened(self, n_items: int) -> Self:
+        """The same events, with codes up to `n_items` for later items, of which nothing is known."""
+        schema = self.schema.model_copy(update={"n_items": n_items})
+        content = {name: padded(vectors, n_items) for name, vectors in self.content.items()}
+        dates = None if self.available_from is None else padded(self.available_from, n_items, UNDATED)
+        return replace(self, schema=schema, content=content, available_from=dates)
 
     @property
     def is_target(self) -> np.ndarray:
@@ -353,20 +362,28 @@ class Queries:
     """Per query: the schema's known columns, `time` among them where it is known."""
     existing: np.ndarray | None = None
     """Mask of the items that exist for these queries. No model offers another. None rules out no item."""
+    live: Live | None = None
+    """The events since the fit, for the models that count live. Their items exist too. None: the run is frozen."""
 
     def __len__(self) -> int:
         return self.history.n_sequences
 
     def take(self, rows: Selection) -> "Queries":
-        return Queries(self.history.take(rows), pick(self.coming, rows), self.existing)
+        return Queries(
+            self.history.take(rows), pick(self.coming, rows), self.existing, self.live and self.live.take(rows)
+        )
 
     def view(self, rows: slice) -> "Queries":
         """Like `take` for consecutive queries, without a copy."""
-        return Queries(self.history.view(rows), pick(self.coming, rows), self.existing)
+        return Queries(
+            self.history.view(rows), pick(self.coming, rows), self.existing, self.live and self.live.take(rows)
+        )
 
-    def within(self, n_items: int) -> "Queries":
-        """The same queries for a model from when there were only the first `n_items` items."""
+    def frozen(self, n_items: int) -> "Queries":
+        """The same queries for a model that has heard nothing since there were only the first `n_items` items."""
         old = self.history
+        if old.n_items <= n_items:
+            return replace(self, live=None)
         items = np.where(old.items < n_items, old.items, np.int32(NO_ITEM))
         history = replace(old, schema=old.schema.model_copy(update={"n_items": n_items}), items=items)
         return Queries(history, self.coming, None if self.existing is None else self.existing[:n_items])
@@ -376,4 +393,4 @@ class Queries:
         old = self.history
         schema = Schema(n_items=old.n_items)
         history = Events(schema, old.items, old.positions, old.offsets, np.arange(len(self)))
-        return Queries(history, existing=self.existing)
+        return Queries(history, existing=self.existing, live=self.live)

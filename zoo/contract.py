@@ -126,7 +126,7 @@ class Model[Config: ModelConfig](ABC):
     """Fit on events, rank the catalogue or given candidates, save and load.
 
     A subclass supplies `_fit`, `_top_k` and `_score`. It is handed queries in chunks, without the items that
-    are outside its catalogue, and never an empty history.
+    are outside its catalogue, and never an empty history, unless it `reads_live`.
     """
 
     learned: ClassVar[tuple[str, ...]] = ()
@@ -137,6 +137,8 @@ class Model[Config: ModelConfig](ABC):
     """The score of an item about which the model has nothing to say."""
     reads_unseen: bool = False
     """Whether histories keep the items that this model never saw, with NO_ITEM for those outside the vocabulary."""
+    reads_live: bool = False
+    """Whether it reads `Queries.live`. It is then also handed empty histories, and items that came after its fit."""
     state_type: ClassVar[type[State]] = State
     item_vectors: np.ndarray | None = None
     """A unit row for each item code, or zeros, if the model places items in a space."""
@@ -167,18 +169,24 @@ class Model[Config: ModelConfig](ABC):
 
     def top_k(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking:
         """Each query's best k items, within the mask `allowed`. Popular items complete a short list."""
-        catalogue = self.catalogue.only(queries.existing).only(allowed)
+        queries = self._readable(queries)
+        catalogue = self.catalogue.offered_to(queries).only(allowed)
         ranking = Ranking.empty(len(queries), k)
         for rows, chunk in self._chunks(queries, k):
             ranking.items[rows], ranking.scores[rows] = self._top_k(chunk, k, catalogue)
-        catalogue.fill(queries.history, ranking, self.floor)
+        fitted = self.catalogue.only(queries.existing).only(allowed) if queries.live else catalogue
+        fitted.widened(queries.history.n_items).fill(queries.history, ranking, self.floor)
         return ranking
 
     def score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
         """float32 scores of a row of candidates a query, on the scale of `top_k`. NO_ITEM scores -inf."""
         scores = np.full(candidates.shape, self.floor, np.float32)
+        queries = self._readable(queries)
+        is_later = candidates >= max(queries.history.n_items, len(self.catalogue.counts))
+        known = np.where(is_later, np.int32(NO_ITEM), candidates) if is_later.any() else candidates
         for rows, chunk in self._chunks(queries, candidates.shape[1]):
-            scores[rows] = self._score(chunk, candidates[rows])
+            scores[rows] = self._score(chunk, known[rows])
+        scores[is_later] = self.floor
         scores[candidates == NO_ITEM] = -np.inf
         return scores
 
@@ -220,14 +228,17 @@ class Model[Config: ModelConfig](ABC):
     def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
         """A score for each candidate of each query's row. Those of the padding are ignored."""
 
+    def _readable(self, queries: Queries) -> Queries:
+        return queries if self.reads_live and queries.live else queries.frozen(len(self.catalogue.counts))
+
     def _chunks(self, queries: Queries, width: int) -> Iterator[tuple[np.ndarray, Queries]]:
         """Splits the queries that have a known item into chunks, and yields each with its row numbers."""
         if self.reads_unseen:
             known = queries.history.where(disk.piecewise(lambda items: items != NO_ITEM, queries.history.items))
         else:
-            known = self.catalogue.known_in(queries.history)
+            known = self.catalogue.known_in(queries)
             queries = replace(queries, history=known)
-        answerable = disk.rows_where(known.lengths)
+        answerable = np.arange(len(queries)) if self.reads_live else disk.rows_where(known.lengths)
         size = max(1, CELLS_PER_CHUNK // max(width, 256))
         for start in range(0, len(answerable), size):
             rows = answerable[start : start + size]

@@ -1,14 +1,15 @@
 """Choosing the best k: the one place where items are filtered and ties are broken."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from datamodules.events import Events
+from datamodules.events import Events, Queries
 from datamodules.utils import disk
+from datamodules.utils.arrays import padded
 from datamodules.utils.search import bound_of_lowest
 from datamodules.utils.threads import in_threads, kernel
 from datamodules.vocabulary import NO_ITEM
@@ -52,6 +53,7 @@ class Catalogue:
     """Mask of the items that may be recommended."""
     repeats: bool
     """Whether an item of a query's history may be recommended to it."""
+    _wider: dict[tuple[int, bool], "Catalogue"] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, events: Events, repeats: bool) -> Self:
@@ -60,15 +62,43 @@ class Catalogue:
 
     def only(self, allowed: np.ndarray | None) -> "Catalogue":
         """This catalogue, offering only the items in the mask `allowed`. None changes nothing."""
-        return self if allowed is None else Catalogue(self.counts, self.offered & allowed, self.repeats)
+        if allowed is None:
+            return self
+        offered = self.offered & allowed[: len(self.offered)]
+        return self if np.array_equal(offered, self.offered) else Catalogue(self.counts, offered, self.repeats)
 
-    def known_in(self, history: Events) -> Events:
-        """The histories without the items that are unknown to the model."""
+    def widened(self, n_items: int) -> "Catalogue":
+        """With codes up to `n_items` for the items that came after the fit. It does not offer them."""
+        return self if n_items <= len(self.counts) else self._with_room(n_items, offers_all=False)
+
+    def opened(self, n_items: int) -> "Catalogue":
+        """Like `widened`, but it offers everything. Whoever uses it must know which items exist."""
+        return self._with_room(max(n_items, len(self.counts)), offers_all=True)
+
+    def offered_to(self, queries: Queries) -> "Catalogue":
+        """What a model may choose from. Live queries differ in which items exist, and only the counts can tell."""
+        return self.opened(queries.history.n_items) if queries.live else self.only(queries.existing)
+
+    def _with_room(self, n_items: int, offers_all: bool) -> "Catalogue":
+        if (n_items, offers_all) not in self._wider:
+            offered = padded(self.offered, n_items) | offers_all
+            self._wider[n_items, offers_all] = Catalogue(padded(self.counts, n_items), offered, self.repeats)
+        return self._wider[n_items, offers_all]
+
+    def known_in(self, queries: Queries) -> Events:
+        """The histories without the items that neither the model nor the live events before the query know."""
+        history = queries.history
+        catalogue = self.widened(history.n_items)
 
         def are_known(items: np.ndarray) -> np.ndarray:
-            return (items != NO_ITEM) & (self.offered[items] | (self.counts[items] > 0))
+            return (items != NO_ITEM) & (catalogue.offered[items] | (catalogue.counts[items] > 0))
 
-        return history.where(disk.piecewise(are_known, history.items))
+        is_known = disk.piecewise(are_known, history.items)
+        if queries.live and not is_known.all():
+            rows = np.flatnonzero(~is_known)
+            owners = history.offsets.searchsorted(rows, side="right") - 1
+            is_known[rows] = queries.live.counts(history.items[rows], owners) > 0
+        return history.where(is_known)
 
     @cached_property
     def by_popularity(self) -> np.ndarray:

@@ -61,6 +61,13 @@ def select(values: np.ndarray, rows: Selection) -> np.ndarray:
     return disk.taken(values, disk.rows_where(rows) if rows.dtype == bool else rows)
 
 
+def padded(values: np.ndarray, length: int, filler: float = 0) -> np.ndarray:
+    """The rows, with more of `filler` if they are fewer than `length`."""
+    if len(values) >= length:
+        return values
+    return np.concatenate([values, np.full((length - len(values), *values.shape[1:]), filler, values.dtype)])
+
+
 def pick(arrays: Mapping[str, np.ndarray], rows: Selection) -> dict[str, np.ndarray]:
     """The same rows of every array."""
     return {name: select(values, rows) for name, values in arrays.items()}

@@ -8,12 +8,14 @@ from typing import Self
 import numpy as np
 
 from datamodules.events import Events, Queries
+from datamodules.live import Live, Segment
 from datamodules.utils.arrays import (
     Selection,
     map_arrays,
     prefixed,
     save_arrays,
     section,
+    select,
 )
 from datamodules.utils.hashing import fingerprint
 from datamodules.utils.ragged import Ragged
@@ -28,19 +30,34 @@ class HeldOut:
     """The distinct items that answer each query, of which there is at least one."""
     share: float = 1.0
     """The share of its queries that the split gave. It is below 1 where they were too many."""
+    times: np.ndarray | None = None
+    """When each query is asked: the time of its targets, or of their window's start. No model is told."""
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def take(self, rows: Selection) -> "HeldOut":
-        return HeldOut(self.queries.take(rows), self.targets.take(rows), self.share)
+        times = None if self.times is None else select(self.times, rows)
+        return HeldOut(self.queries.take(rows), self.targets.take(rows), self.share, times)
+
+    def fed(self, later: Segment, moments: np.ndarray | None = None) -> "HeldOut":
+        """The same queries for a run that has been sent the `later` events up to these moments, or else their times."""
+        assert self.times is not None
+        live = Live.until(later, self.times if moments is None else moments)
+        return replace(self, queries=replace(self.queries, live=live))
+
+    def frozen(self) -> "HeldOut":
+        return replace(self, queries=replace(self.queries, live=None))
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self._arrays(), self.queries.history.fingerprint)
+        live = self.queries.live
+        moments = {"moments": live.moments} if live else {}
+        segments = [segment.fingerprint for segment in live.segments] if live else []
+        return fingerprint(self._arrays() | moments, self.queries.history.fingerprint, *segments)
 
     def save(self, path: Path) -> None:
-        """Writes the histories to `path`, and the rest beside it with the suffix `.answers`."""
+        """Writes the histories to `path`, and the rest beside it with the suffix `.answers`. They load frozen."""
         self.queries.history.save(path)
         save_arrays(self._arrays(), path.with_suffix(".answers"))
 

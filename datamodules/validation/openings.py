@@ -80,12 +80,14 @@ def hold_out(events: Events, sequences: np.ndarray, positions: np.ndarray, since
 
     A window begins at the time `since`, or else with the event at that position.
     """
-    coming = events.known_of(_rows_at(events, sequences, positions))
-    if since is not None and TIME in coming:
-        coming[TIME] = np.full(len(sequences), since)
+    starts = _rows_at(events, sequences, positions)
+    times = disk.taken(events.times, starts) if since is None else np.full(len(sequences), since)
+    coming = events.known_of(starts)
+    if TIME in coming:
+        coming[TIME] = times
     rows = target_rows(events, sequences, positions, since)
     targets = rows.with_values(disk.taken(events.items, rows.values))
-    return HeldOut(Queries(events.take(sequences, positions), coming), targets)
+    return HeldOut(Queries(events.take(sequences, positions), coming), targets, times=times)
 
 
 def target_rows(events: Events, sequences: np.ndarray, positions: np.ndarray, since: int | None = None) -> Ragged:

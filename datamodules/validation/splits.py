@@ -1,11 +1,13 @@
 """Splits: events to folds. A draw depends on a sequence's key and the seed, never on an item or on row order."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from datamodules.events import Events
+from datamodules.live import Segment
 from datamodules.options import SplitName
 from datamodules.steps import count_repeats
 from datamodules.utils import disk
@@ -53,7 +55,7 @@ class Splitter:
             case "none":
                 return []
             case "time":
-                return [split_by_time(self.events, self.sample, cut)]
+                return [self._fed(split_by_time(self.events, self.sample, cut))]
             case "last":
                 return [self._last_fold()]
             case "folds":
@@ -86,16 +88,23 @@ class Splitter:
             return fold
         n_visible = disk.zeros(self.events.n_sequences, np.int64)
         n_visible[self.events.keys.searchsorted(fold.visible.keys)] = fold.visible.lengths
-        return Fold.of(fold.visible, self._hold_out_evenly(self.openings.count_before(n_visible), each))
+        several = Fold.of(fold.visible, self._hold_out_evenly(self.openings.count_before(n_visible), each))
+        return self._fed(replace(several, cut=fold.cut))
 
     def allows_repeats(self, name: SplitName, cut: int | None = None) -> bool:
         """Whether enough training targets repeat an item of an earlier step. None that is held out is counted."""
-        folds = [self._last_fold()] if name == "folds" else self.folds(name, cut=cut)
-        visible = folds[0].visible if folds else self.events
+        visible = self.events
+        if name != "none":
+            visible = (split_by_time(visible, self.sample, cut) if name == "time" else self._last_fold()).visible
         repeats = count_repeats(visible)
         voters = _all_but_highest(repeats, BOT_SHARE)
         n_targets = visible.count_each(visible.is_target).sum(where=voters)
         return bool(repeats.sum(where=voters) >= REPEAT_SHARE * max(n_targets, 1))
+
+    def _fed(self, fold: Fold) -> Fold:
+        """A fold of the time split whose queries are live: each may read the events between the cut and itself."""
+        later = Segment.of(self.events, disk.piecewise(lambda times: times >= fold.cut, self.events.times))
+        return replace(fold, held_out=fold.held_out.fed(later))
 
     def _resolved(self, name: SplitName) -> SplitName:
         return self.default if name == "none" else name

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from datamodules.clock import SECOND
 from datamodules.events import Events, Queries
 from datamodules.layout import layout_of
 from datamodules.logs.log import Log
@@ -54,6 +55,11 @@ def baselines_for(events: Events, repeats: bool) -> list[str]:
         "popularity": True,
     }
     return [name for name in applies if applies[name]]
+
+
+def frozen_name(name: str) -> str:
+    """That of the row for a live model that hears of nothing after the cut."""
+    return f"{name}, frozen"
 
 
 def members_of(model: Model) -> Iterator[tuple[str, Model]]:
@@ -169,17 +175,21 @@ class Leaderboard:
             scores = self._scores(ranking.items, targets, target_counts) | self.contest_scores.get(name, {})
             rows[name] = row_of(self.roles[name], scores, gains[name], gains[self.name])
         is_new = self._launched_after_cut(target_counts)
+        frozen = rows.get(frozen_name(self.name))
         return {
             **rows[self.name]["scores"],
             "queries": len(targets),
             "unseen_targets": float((target_counts == 0).mean()),
             **({"new_targets": float(is_new.mean())} if is_new.any() else {}),
+            **({"frozen": frozen["scores"]} if frozen else {}),
             "leaderboard": rows,
             "correlations": self._correlations(rankings),
         }
 
     def _rank_with_all(self, queries: Queries, model: Model, baselines: Mapping[str, Model]) -> Rows:
         rows = {self.name: ("model", model.top_k(queries, DEPTH))}
+        if queries.live and model.reads_live:
+            rows[frozen_name(self.name)] = ("variant", model.top_k(replace(queries, live=None), self.depth))
         if model.prefers() and not model.needs():
             rows[f"{self.name} on bare lists of items"] = ("variant", model.top_k(queries.bare(), self.depth))
         members = dict(members_of(model))
@@ -223,4 +233,6 @@ def _query_table(log: Log, fold: Fold, fold_number: int) -> pd.DataFrame:
         "history_length": history.lengths,
         "history": [newest.items[start:stop] for start, stop in pairwise(newest.offsets.tolist())],
     }
+    if fold.cut is not None and fold.held_out.queries.live and fold.held_out.times is not None:
+        columns["age"] = (fold.held_out.times - fold.cut) / SECOND
     return pd.DataFrame(columns)

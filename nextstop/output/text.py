@@ -32,7 +32,7 @@ def heading(metrics: Mapping[str, Any]) -> str:
         if "periods" in metrics:
             parts.append(f"fitted at {metrics['cut']} and updated every {metrics['every']}")
         elif "cut" in metrics:
-            parts.append(f"frozen at {metrics['cut']}")
+            parts.append(f"{'live from' if 'frozen' in metrics else 'frozen at'} {metrics['cut']}")
         parts.append(f"repeats {repeats}")
     parts.append(f"{metrics['queries']:,} queries" if "queries" in metrics else "nothing held out")
     if "unseen_targets" in metrics:
@@ -57,6 +57,17 @@ def score_columns(metrics: Mapping[str, Any]) -> list[str]:
     usual = [chosen, *(f"{name}@{k}" for name in names), f"rare_{chosen}", f"new_{chosen}", f"coverage@{k}"]
     official = [name for layout in _layouts() for name in layout.leading_scores]
     return [name for name in dict.fromkeys([*usual, *official]) if name in metrics]
+
+
+def live_note(metrics: Mapping[str, Any]) -> str | None:
+    """Which of a run's two scores a user will get."""
+    if "frozen" not in metrics:
+        return None
+    metric = metrics["metric"]
+    return (
+        f"Live, {metric} {metrics[metric]:.4f} is that of a run that is sent each event (serve --events). "
+        f"Frozen, {metrics['frozen'][metric]:.4f} is that of one that is neither sent any nor updated."
+    )
 
 
 def new_items_note(metrics: Mapping[str, Any]) -> str | None:
@@ -116,7 +127,11 @@ def _notes(metrics: Mapping[str, Any]) -> list[str]:
     outer_stages = {name: seconds for name, seconds in metrics.get("seconds", {}).items() if name.count("/") < 2}
     slow_stages = {name: seconds for name, seconds in outer_stages.items() if seconds >= 1}
 
-    notes = [*filter(None, [new_items_note(metrics)]), *metrics.get("notes", []), *metrics.get("fallbacks", [])]
+    notes = [
+        *filter(None, [live_note(metrics), new_items_note(metrics)]),
+        *metrics.get("notes", []),
+        *metrics.get("fallbacks", []),
+    ]
     for label, values, number_format in (
         ("Blend weights", facts.get("weights"), ".4f"),
         ("Recall of the candidates on an inner fold", facts.get("recall"), ".4f"),

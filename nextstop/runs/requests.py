@@ -63,7 +63,7 @@ def without_times(queries: Queries) -> Queries:
     schema = queries.history.schema.model_copy(update={"clock": "none"})
     history = replace(queries.history, schema=schema, times=queries.history.positions)
     coming = {name: values for name, values in queries.coming.items() if name != TIME}
-    return Queries(history, coming)
+    return replace(queries, history=history, coming=coming)
 
 
 def tell_of_unknown_items(queries: Queries, tell: Callable[[str], None]) -> None:

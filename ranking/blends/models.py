@@ -39,6 +39,10 @@ class Mixture[Config: ModelConfig](Model[Config]):
     def probabilistic(self) -> bool:  # type: ignore[override]
         return all(part.probabilistic or name in self.state.calibrations for name, part in self.parts.items())
 
+    @property
+    def reads_live(self) -> bool:  # type: ignore[override]
+        return any(part.reads_live for part in self.parts.values())
+
     def mix(self, counts: np.ndarray, weights: Mapping[str, float]) -> None:
         """Sets the normalised weights and the joint catalogue. Call it once the parts are in place."""
         total = sum(weights[name] for name in self.parts)

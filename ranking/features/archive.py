@@ -1,12 +1,13 @@
 """The events that a ranker may look things up in, with the indexes that its features share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from datamodules.clock import END_OF_TIME
 from datamodules.events import Events, Queries
 from datamodules.layout import QueryGroups, layout_of
 from datamodules.options import TIME
@@ -15,8 +16,6 @@ from datamodules.utils.arrays import ABSENT, offsets_of, positions_in, spans
 from datamodules.utils.search import first_at_least
 from datamodules.utils.threads import kernel
 from ranking.retrievers.occurrences import Occurrences
-
-END_OF_TIME = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
@@ -84,13 +83,14 @@ class Archive:
         self.period = period
         self._newest = int(events.times.max())
         self._extent = self._newest - int(events.times.min())
-        self._derived: dict[Callable[[Archive], Any], Any] = {}
+        self._derived: dict[tuple[Hashable, ...], Any] = {}
 
-    def derive[Derived](self, compute: Callable[["Archive"], Derived]) -> Derived:
-        """`compute(self)`, computed once. A feature keeps its tables here."""
-        if compute not in self._derived:
-            self._derived[compute] = compute(self)
-        return self._derived[compute]
+    def derive[Derived](self, compute: Callable[..., Derived], *arguments: Hashable) -> Derived:
+        """`compute(self, *arguments)`, computed once. A feature keeps its tables here."""
+        key = (compute, *arguments)
+        if key not in self._derived:
+            self._derived[key] = compute(self, *arguments)
+        return self._derived[key]
 
     def now(self, queries: Queries) -> np.ndarray:
         """The time of each query's coming event where it is known, but no later than just after the log's end."""

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import rankdata
 
+from datamodules.clock import END_OF_TIME
 from datamodules.contests.kdd.phases import PHASES, phase_copies
 from datamodules.events import Arrays, Events
 from datamodules.layout import NO_GROUP
 from datamodules.utils import disk
-from ranking.features.archive import END_OF_TIME, Archive, Period, Timeline
+from ranking.features.archive import Archive, Period, Timeline
 from ranking.features.registry import Batch, feature
 
 TIME_BUCKETS = 10

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from datamodules.clock import END_OF_TIME
 from datamodules.errors import UsageError, unknown
 from datamodules.events import Arrays, Events, Queries
 from datamodules.options import TIME
 from datamodules.steps import step_ages
-from ranking.features.archive import END_OF_TIME, Archive
+from ranking.features.archive import Archive
 from ranking.features.matches import Matches
 from ranking.ranker.candidates import Candidates
 from zoo.contract import Model
@@ -75,7 +76,8 @@ class Batch:
     @cached_property
     def pauses(self) -> np.ndarray:
         """The time from each history's newest event to its query."""
-        return (self.queries.coming.get(TIME, self.now) - self.last_times).clip(min=0)
+        present = np.maximum(self.now, self.queries.live.now) if self.queries.live else self.now
+        return (self.queries.coming.get(TIME, present) - self.last_times).clip(min=0)
 
     @cached_property
     def now(self) -> np.ndarray:

@@ -4,9 +4,12 @@ import numpy as np
 
 from datamodules.events import Arrays, Events
 from datamodules.steps import step_ages
+from datamodules.utils.arrays import padded
 from datamodules.utils.threads import kernel
+from ranking.features.archive import Archive
 from ranking.features.registry import Batch, feature
 from ranking.retrievers.item_cf import ItemCF
+from ranking.retrievers.second_order import Links
 from zoo.contract import Model
 from zoo.vectors.model import dot
 
@@ -21,9 +24,10 @@ def second_order(batch: Batch) -> Arrays:
     columns: dict[str, np.ndarray] = {}
     for name, model in _distinct_sources(batch).items():
         if isinstance(model, ItemCF):
+            links = batch.archive.derive(_links_of, model)
             for side, events in batch.sides.items():
                 newest = events.newest(NEWEST)
-                measures = model.links.measures(newest, DECAY ** step_ages(newest), batch.items)
+                measures = links.measures(newest, DECAY ** step_ages(newest), batch.items)
                 columns |= {f"{side}{name}_{measure}": values for measure, values in measures.items()}
     return columns
 
@@ -32,7 +36,11 @@ def second_order(batch: Batch) -> Arrays:
 def embeddings(batch: Batch) -> Arrays:
     """Cosines in the space of each source that has `item_vectors`."""
     models = _distinct_sources(batch)
-    spaces = {name: model.item_vectors for name, model in models.items() if model.item_vectors is not None}
+    spaces = {
+        name: batch.archive.derive(_vectors_of, model)
+        for name, model in models.items()
+        if model.item_vectors is not None
+    }
     return _cosine_columns(batch, spaces)
 
 
@@ -47,6 +55,16 @@ def cosine_summaries(vectors: np.ndarray, history: Events, candidates: np.ndarra
     summaries = np.full((len(SUMMARIES), *candidates.shape), np.nan, np.float32)
     _summarise(vectors, history.offsets, history.items, step_ages(history), candidates, summaries)
     return dict(zip(SUMMARIES, summaries, strict=True))
+
+
+def _links_of(archive: Archive, model: ItemCF) -> Links:
+    return model.links.widened(archive.events.n_items)
+
+
+def _vectors_of(archive: Archive, model: Model) -> np.ndarray:
+    """An item that came after the fit has zeros."""
+    assert model.item_vectors is not None
+    return padded(model.item_vectors, archive.events.n_items)
 
 
 def _distinct_sources(batch: Batch) -> dict[str, Model]:

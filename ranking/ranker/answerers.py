@@ -16,6 +16,7 @@ from ranking.ranker.config import RankerConfig
 from ranking.ranker.pipeline import RankingPipeline
 from ranking.ranker.rare_boost import Rarity
 from ranking.ranker.state import RankerState
+from ranking.retrievers.config import TrendingConfig
 from zoo.config import ModelConfig
 from zoo.contract import Model
 from zoo.topk import Catalogue, Ranking
@@ -33,6 +34,9 @@ class Answerer(Protocol):
 
     @property
     def reads_unseen(self) -> bool: ...
+
+    @property
+    def reads_live(self) -> bool: ...
 
     def top_k(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking: ...
 
@@ -58,9 +62,13 @@ class BoostedAnswerer:
     floor: float = 0.0
     reads_unseen: bool = False
 
+    @property
+    def reads_live(self) -> bool:
+        return self.pipeline.reads_live
+
     def top_k(self, queries: Queries, k: int, allowed: np.ndarray | None = None) -> Ranking:
         """Filters after ranking: filtering first would change the features of the candidates that are left."""
-        unfiltered = self.pipeline.catalogue.only(queries.existing)
+        unfiltered = self.pipeline.catalogue.offered_to(queries)
         catalogue = unfiltered.only(allowed)
         candidates = self._rank(queries)
         ranking = catalogue.best(queries.history, candidates.items, candidates.scores, k)
@@ -73,7 +81,7 @@ class BoostedAnswerer:
 
     def score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
         items, scores = self._rank(queries)
-        columns = columns_of(candidates, items, self.pipeline.archive.events.n_items)
+        columns = columns_of(candidates, items, max(queries.history.n_items, self.pipeline.archive.events.n_items))
         return np.where(columns >= 0, np.take_along_axis(scores, columns, axis=1), self.floor)
 
     def refit_config(self) -> ModelConfig:
@@ -106,13 +114,33 @@ class BoostedAnswerer:
         return cls(pipeline, BoosterEnsemble.load(config, state.columns, folder), state)
 
     def _rank(self, queries: Queries) -> Ranking:
-        items, scores = self.pipeline.rank(queries, self.ensemble)
-        rarity = Rarity.of(self.pipeline, queries, items, self.state.median_degrees)
-        return Ranking(items, scores * rarity.factors(self.pipeline.config.adjustment))
+        """Each query's scored candidates. An empty history has no features, and gets what is trending."""
+        is_empty = queries.history.lengths == 0
+        if not is_empty.any():
+            return self._boosted(queries)
+        ranking = Ranking.empty(len(queries), self.pipeline.config.candidates)
+        for is_own, rank in ((is_empty, self._trending), (~is_empty, self._boosted)):
+            if is_own.any():
+                items, scores = rank(queries.take(is_own))
+                ranking.items[is_own, : items.shape[1]] = items
+                ranking.scores[is_own, : items.shape[1]] = scores
+        return ranking
+
+    def _boosted(self, queries: Queries) -> Ranking:
+        pipeline = self.pipeline.with_room_for(queries)
+        items, scores = pipeline.rank(queries, self.ensemble)
+        rarity = Rarity.of(pipeline, queries, items, self.state.median_degrees)
+        return Ranking(items, scores * rarity.factors(pipeline.config.adjustment))
+
+    def _trending(self, queries: Queries) -> Ranking:
+        for source in self.pipeline.sources.values():
+            if isinstance(source.config, TrendingConfig):
+                return source.top_k(queries, self.pipeline.config.candidates)
+        return Ranking.empty(len(queries), 1)
 
     def _with_reserves(self, queries: Queries, candidates: Ranking, k: int, filtered: Catalogue) -> Ranking:
         """The candidates that a filter leaves, then the sources' choice of the other items that it allows."""
-        reserves = self.pipeline.reserves(queries, filtered)
+        reserves = self.pipeline.with_room_for(queries).reserves(queries, filtered)
         is_candidate = columns_of(reserves, candidates.items, len(filtered.counts)) >= 0
         reserves[is_candidate] = NO_ITEM
         # Negative scores keep the reserves in their order and behind every candidate. They are shown as the floor.

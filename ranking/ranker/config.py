@@ -19,8 +19,8 @@ class SourceConfig(Options):
     """How many items it proposes for each query."""
     reads: Literal["history", "later", "shifted"] = "history"
     """For contests: the sequence's events after the query, nearest last; or those moved before the history."""
-    needs: Literal["content", "times", "repeats", "sets"] | None = None
-    """It is left out on a log without this."""
+    needs: Literal["content", "times", "repeats", "sets", "live"] | None = None
+    """It is left out on a log without this. `live` is the time split."""
 
 
 class BoosterConfig(Options):

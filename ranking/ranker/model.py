@@ -132,6 +132,10 @@ class Ranker(Model[RankerConfig]):
     def reads_unseen(self) -> bool:  # type: ignore[override]
         return self.answerer.reads_unseen
 
+    @property
+    def reads_live(self) -> bool:  # type: ignore[override]
+        return self.answerer.reads_live
+
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
         return self.answerer.top_k(queries, k, None if catalogue is self.catalogue else catalogue.offered)
 

@@ -35,12 +35,27 @@ class RankingPipeline:
         self.features = {name: own for name, own in config.find_features().items() if repeats or not own.repeats}
         self.catalogue = Catalogue.of(archive.events, repeats)
         self.retrieval = Retrieval(config, sources, archive)
+        self._wider: RankingPipeline | None = None
+
+    @property
+    def reads_live(self) -> bool:
+        return any(source.reads_live for source in self.sources.values())
+
+    def with_room_for(self, queries: Queries) -> "RankingPipeline":
+        """A pipeline that takes the items which came after the fit as it takes any item without events."""
+        n_items = queries.history.n_items
+        if n_items <= self.archive.events.n_items:
+            return self
+        if self._wider is None or self._wider.archive.events.n_items != n_items:
+            archive = Archive(self.archive.events.widened(n_items), self.archive.period)
+            self._wider = RankingPipeline(self.config, self.sources, archive, self.catalogue.repeats)
+        return self._wider
 
     def rank(self, queries: Queries, ensemble: BoosterEnsemble) -> Ranking:
         """Each query's candidates with their scores, in no order."""
         rankings = []
         for _, piece in self.pieces(queries):
-            items = self.retrieval.unite(piece, self.retrieval.propose(piece), self.catalogue)
+            items = self.retrieval.unite(piece, self.retrieval.propose(piece), self.catalogue.offered_to(piece))
             rankings.append(Ranking(items, self._scores(piece, items, ensemble)))
         return Ranking.join(rankings)
 

@@ -11,7 +11,7 @@ from datamodules.kinds import marks_of
 from datamodules.layout import layout_of
 from datamodules.options import TIME
 from datamodules.utils.hashing import hash64
-from datamodules.validation.folds import HeldOut
+from datamodules.validation.folds import Fold, HeldOut
 from datamodules.validation.metrics import MAX_VALIDATION_QUERIES
 from ranking.ranker.config import RankerConfig
 from zoo.topk import Catalogue
@@ -21,6 +21,8 @@ MIN_VALIDATION_QUERIES = 1000
 """If `check_share` gives fewer validation queries than this, cross-validation takes its place."""
 ENOUGH_VALIDATION_QUERIES = 5000
 CROSS_VALIDATION_PARTS = 3
+SHORTEST_LAG = 1 / 64
+"""As a share of the time from the cut to the query."""
 
 
 class Purpose(IntEnum):
@@ -29,6 +31,7 @@ class Purpose(IntEnum):
     VALIDATION = 3
     BARE = 4
     STOPPING = 5
+    LAG = 6
 
 
 class QuerySets(NamedTuple):
@@ -66,6 +69,21 @@ class QuerySets(NamedTuple):
         return cls(stopping, remaining, training, validation, cross_validates=False)
 
 
+def with_lags(fold: Fold, seed: int) -> HeldOut:
+    """The queries as a ranker will meet them: a third live, a third frozen at the cut, and a third in between.
+
+    So one ranker serves a run that is fed its events, one that never is, and one that is updated now and then.
+    """
+    held_out = fold.held_out
+    live = held_out.queries.live
+    if live is None or fold.cut is None:
+        return held_out
+    thirds, within = np.divmod(3 * draws_for(Purpose.LAG, held_out, seed), 1)
+    shares_missed = np.select([thirds == 0, thirds == 1], [0, 1], SHORTEST_LAG**within)
+    moments = live.moments - (shares_missed * (live.moments - fold.cut)).astype(np.int64)
+    return held_out.fed(live.segments[0], np.where(thirds == 1, fold.cut, moments))
+
+
 def draws_for(purpose: Purpose, held_out: HeldOut, seed: int) -> np.ndarray:
     """A pseudo-random number from 0 to 1 for each query, the same for all queries of a sequence."""
     return hash64(held_out.queries.history.keys, seed + 100 * purpose) / 2.0**63
@@ -73,7 +91,7 @@ def draws_for(purpose: Purpose, held_out: HeldOut, seed: int) -> np.ndarray:
 
 def answerable(held_out: HeldOut, catalogue: Catalogue) -> HeldOut:
     """The queries as a model is handed them: without unknown items, and only if a history is left."""
-    history = catalogue.known_in(held_out.queries.history)
+    history = catalogue.known_in(held_out.queries)
     known = replace(held_out, queries=replace(held_out.queries, history=history))
     return _where(known, history.lengths > 0)
 

@@ -49,7 +49,7 @@ class RowSampler:
     ) -> tuple[TrainingRows, Counter[str]]:
         """The rows of as many of these queries as time allows, and their tally."""
         retrieval = self.pipeline.retrieval
-        catalogue = self.pipeline.catalogue
+        catalogue = self.pipeline.catalogue.offered_to(held_out.queries)
         parts = []
         tally = Counter({PLANNED: len(held_out)})
         for rows, piece in self.pipeline.pieces(held_out.queries):

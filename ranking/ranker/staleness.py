@@ -42,7 +42,7 @@ def _loss_to_source(ranker: "Ranker", held_out: HeldOut, metric: Metric) -> str 
     """Names a source that clearly beats the ranker on these queries."""
     if len(held_out) < MIN_QUERIES:
         return None
-    held_out = replace(held_out, queries=held_out.queries.within(len(ranker.catalogue.counts)))
+    held_out = replace(held_out, queries=held_out.queries.frozen(len(ranker.catalogue.counts)))
 
     def gains(model: Model) -> np.ndarray:
         return metric.gains(ranks_of(model.top_k(held_out.queries, metric.k).items, held_out.targets))

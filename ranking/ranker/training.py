@@ -16,12 +16,12 @@ from ranking.boosters.training_rows import TrainingRows
 from ranking.features.archive import Archive, Period
 from ranking.ranker.config import RankerConfig
 from ranking.ranker.pipeline import RankingPipeline
-from ranking.ranker.queries import ENOUGH_VALIDATION_QUERIES, QuerySets
+from ranking.ranker.queries import ENOUGH_VALIDATION_QUERIES, QuerySets, with_lags
 from ranking.ranker.rare_boost import median_degrees
 from ranking.ranker.row_sampling import ALL_SOURCES, ASKED, PLANNED, TARGETS, RowSampler
 from zoo.budget import Budget, Shares
 from zoo.config import ModelConfig
-from zoo.contract import Context, Model
+from zoo.contract import Context, Model, build
 
 INNER_QUERIES = 500_000
 """The first inner fold keeps so many of its queries, or more if `sampling.queries` needs them."""
@@ -95,7 +95,7 @@ class InnerStage:
             if fold is None:
                 break
             events = fold.visible
-            held_out = sample(fold.held_out, room, context.seed)
+            held_out = sample(_as_served(fold, self.pipeline.reads_live, context), room, context.seed)
             fits_left = n_folds - number + 2  # this fold, those after it, and the final fit
             pipeline = self.refit(events, f"inner {number}", context, fits_left)
             rows, _ = RowSampler(pipeline, self.medians, context).rows_for(held_out)
@@ -132,10 +132,12 @@ def fit_inner_stage(config: RankerConfig, events: Events, context: Context) -> I
         "times": events.timed,
         "repeats": context.repeats,
         "sets": events.goal.has_sets,
+        "live": fold.held_out.queries.live is not None,
     }
     configs = {name: source.model for name, source in config.sources.items() if source and log_has[source.needs]}
     sources_stop_early = any(source.needs_validation for source in configs.values())
-    queries = QuerySets.of(fold.held_out, config, context.seed, sources_stop_early)
+    reads_live = any(build(source).reads_live for source in configs.values())
+    queries = QuerySets.of(_as_served(fold, reads_live, context), config, context.seed, sources_stop_early)
 
     sources_budget = context.budget.part(Shares.SOURCES)
     n_levels = config.sampling.levels or _levels_for(fold)
@@ -146,6 +148,10 @@ def fit_inner_stage(config: RankerConfig, events: Events, context: Context) -> I
     if not any(source.reads == "history" for source in pipeline.retrieval.proposing.values()):
         raise OutOfTime("The time limit leaves the ranker no source of candidates.")
     return InnerStage(pipeline, queries, median_degrees(pipeline, queries.remaining), sources_budget, n_levels)
+
+
+def _as_served(fold: Fold, reads_live: bool, context: Context) -> HeldOut:
+    return with_lags(fold, context.seed) if reads_live else fold.held_out.frozen()
 
 
 def _levels_for(fold: Fold) -> int:

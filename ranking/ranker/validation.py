@@ -75,7 +75,7 @@ def rare_curve(inner: InnerStage, sets: Sequence[ValidationSet], metric: Metric)
         rarity = Rarity.of(pipeline, queries, items, inner.medians)
         for boost, own_ranks in ranks.items():
             factors = rarity.factors(adjustment.model_copy(update={"rare_boost": boost}))
-            best = pipeline.catalogue.best(queries.history, items, scores * factors, metric.k)
+            best = pipeline.catalogue.offered_to(queries).best(queries.history, items, scores * factors, metric.k)
             pipeline.catalogue.fill(queries.history, best, 0)
             own_ranks.append(ranks_of(best.items, held_out.targets))
 

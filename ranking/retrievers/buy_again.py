@@ -9,6 +9,7 @@ from datamodules.events import Events
 from datamodules.kinds import count_kinds, kinds_of, marks_of
 from datamodules.options import WEIGHT
 from datamodules.steps import previous_rows, step_ages
+from datamodules.utils.arrays import padded
 from datamodules.validation.metrics import Metric
 from datamodules.validation.openings import hold_out
 from datamodules.validation.splits import last_targets
@@ -39,6 +40,7 @@ class BuyAgainState(State):
 class BuyAgain(NeighbourModel[BuyAgainConfig]):
     """Each item is its own only neighbour, with its rate of being rebought for a weight."""
 
+    reads_live = True
     state_type = BuyAgainState
     state: BuyAgainState
     learned = (*NeighbourModel.learned, "kind_rates")
@@ -77,6 +79,11 @@ class BuyAgain(NeighbourModel[BuyAgainConfig]):
 
     def prefers(self) -> set[str]:
         return set(self.state.marks)
+
+    def _table_for(self, history: Events) -> Neighbours:
+        """An item that came after the fit has the mean rate."""
+        rates = self.neighbours.weights
+        return self.neighbours if history.n_items <= len(rates) else _own_neighbours(padded(rates, history.n_items, 1))
 
     def _weighted_history(self, history: Events) -> tuple[Events, np.ndarray]:
         by_age = np.maximum(self.state.decay ** step_ages(history), LEAST_WEIGHT)

@@ -41,6 +41,31 @@ class TransitionsConfig(ModelConfig):
     """Successors kept for each item."""
 
 
+class RecentConfig(ModelConfig):
+    """Base of the options of counts that fade with time."""
+
+    half_life: PositiveFloat | None = None
+    """The time in which an event's weight halves, in seconds or counts. Null: the best of ten on the newest events."""
+
+
+class TrendingConfig(RecentConfig):
+    """The items that were commonest lately, whatever the history."""
+
+    model = "ranking.retrievers.recent:Trending"
+    kind: str = "trending"
+
+
+class RecentPairsConfig(RecentConfig):
+    """The items that have lately followed a history's newest items."""
+
+    model = "ranking.retrievers.recent:RecentPairs"
+    kind: str = "recent_pairs"
+    history: int = Field(4, ge=1, le=100)
+    """The newest events of a query that count."""
+    decay: PositiveShare = 0.4
+    """The factor on one of them for each later step."""
+
+
 class BuyAgainConfig(ModelConfig):
     """The history's own items, by their decayed counts and their rates of being rebought."""
 

@@ -39,6 +39,9 @@ class NeighbourModel[Config: ModelConfig](Model[Config]):
         """Keeps the table, and each of its arrays as an attribute for `save`."""
         vars(self).update(table._asdict(), neighbours=table)
 
+    def _table_for(self, history: Events) -> Neighbours:
+        return self.neighbours
+
     @abstractmethod
     def _weighted_history(self, history: Events) -> tuple[Events, np.ndarray]:
         """The events of a history that count, and the weight of each."""
@@ -49,19 +52,20 @@ class NeighbourModel[Config: ModelConfig](Model[Config]):
 
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
         recent, weights = self._weighted_history(queries.history)
+        table = self._table_for(recent)
 
         def rank(start: int, stop: int) -> Ranking:
             rows = slice(start, stop)
             history = recent.view(rows)
             event_weights = weights[recent.offsets[start] : recent.offsets[stop]]
-            items, sums = self.neighbours.reach(history, event_weights)
+            items, sums = table.reach(history, event_weights)
             scores = self._adjust_scores(history, items, sums)
             return catalogue.best(queries.history.view(rows), items, scores, k)
 
-        size = max(8, CELLS_PER_PIECE // self.neighbours.widest_reach(recent))
+        size = max(8, CELLS_PER_PIECE // table.widest_reach(recent))
         return Ranking.join(in_threads(rank, len(queries), grain=size, most=size))
 
     def _score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
         history, weights = self._weighted_history(queries.history)
-        sums = self.neighbours.sums(history, weights, candidates)
+        sums = self._table_for(history).sums(history, weights, candidates)
         return self._adjust_scores(history, candidates, sums)

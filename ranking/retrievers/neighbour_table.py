@@ -56,14 +56,14 @@ class Neighbours(NamedTuple):
         """Columns enough for the neighbours of any of these histories, and one to spare."""
         running_sizes = offsets_of(self.sizes[history.items])
         most = np.diff(running_sizes[history.offsets]).max(initial=0)
-        return min(int(most), len(self.sizes)) + 1
+        return min(int(most), self._n_items(history)) + 1
 
     def reach(self, history: Events, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Every neighbour of each history, with its weighted sum. Rows are padded with the item -1."""
         shape = (history.n_sequences, self.widest_reach(history))
         items = np.empty(shape, np.int32)
         sums = np.empty(shape, np.float32)
-        _reach(self, history.offsets, history.items, weights.astype(np.float32), items, sums)
+        _reach(self, self._n_items(history), history.offsets, history.items, weights.astype(np.float32), items, sums)
         return items, sums
 
     def sums(self, history: Events, weights: np.ndarray, candidates: np.ndarray) -> np.ndarray:
@@ -73,10 +73,16 @@ class Neighbours(NamedTuple):
 
         def fill(start: int, stop: int) -> None:
             offsets = history.offsets[start : stop + 1]
-            _sums(self, offsets, history.items, weights, candidates[start:stop], sums[start:stop])
+            _sums(
+                self, self._n_items(history), offsets, history.items, weights, candidates[start:stop], sums[start:stop]
+            )
 
         in_threads(fill, len(candidates))
         return sums
+
+    def _n_items(self, history: Events) -> int:
+        """The rows need not be items, as in a table that is made for some queries."""
+        return max(len(self.sizes), history.n_items)
 
 
 @kernel
@@ -150,13 +156,14 @@ def _gather(
 @kernel
 def _reach(
     table: Neighbours,
+    n_items: int,
     offsets: np.ndarray,
     history: np.ndarray,
     weights: np.ndarray,
     items: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    totals = np.zeros(len(table.sizes), np.float32)
+    totals = np.zeros(n_items, np.float32)
     for query in range(len(items)):
         rows = slice(offsets[query], offsets[query + 1])
         size = _gather(table, history[rows], weights[rows], totals, items[query])
@@ -171,14 +178,15 @@ def _reach(
 @kernel
 def _sums(
     table: Neighbours,
+    n_items: int,
     offsets: np.ndarray,
     history: np.ndarray,
     weights: np.ndarray,
     candidates: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    totals = np.zeros(len(table.sizes), np.float32)
-    touched = np.empty(len(table.sizes) + 1, np.int32)
+    totals = np.zeros(n_items, np.float32)
+    touched = np.empty(n_items + 1, np.int32)
     for query in range(len(candidates)):
         rows = slice(offsets[query], offsets[query + 1])
         size = _gather(table, history[rows], weights[rows], totals, touched)

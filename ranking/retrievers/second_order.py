@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.events import Events
+from datamodules.utils.arrays import padded
 from datamodules.utils.threads import kernel
 from ranking.retrievers.neighbour_table import Neighbours, row_of
 
@@ -27,6 +28,14 @@ class Links(NamedTuple):
         owners = np.repeat(np.arange(len(table.sizes)), table.sizes)
         strengths = np.bincount(owners, table.weights, len(table.sizes)).clip(min=table.weights.min(initial=1))
         return cls(table, _find_mutual(table), strengths)
+
+    def widened(self, n_items: int) -> "Links":
+        """With later items, which have no links."""
+        table = self.table
+        wider = table._replace(
+            starts=padded(table.starts, n_items + 1, table.starts[-1]), sizes=padded(table.sizes, n_items)
+        )
+        return Links(wider, self.mutual, padded(self.strengths, n_items, 1))
 
     def measures(self, history: Events, weights: np.ndarray, candidates: np.ndarray) -> dict[str, np.ndarray]:
         """Each measure between the history's items i and a candidate j, in a weighted sum over the history.

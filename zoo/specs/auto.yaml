@@ -9,7 +9,9 @@ sources:
   transitions: {model: {extends: transitions}, candidates: 80}
   item_cf: {model: {extends: item_cf, window: 20, neighbours: 200}, candidates: 60}
   content: {model: {kind: content}, candidates: 40, needs: content}
-  trending: {model: {extends: trending}, candidates: 20}
+  trending: {model: {extends: popularity, half_life: 0.02}, candidates: 20}
+  live: {model: {extends: trending}, candidates: 60, needs: live}
+  live_pairs: {model: {extends: recent_pairs}, candidates: 80, needs: live}
   last_steps: {model: {extends: popularity, decay: 0.2}, candidates: 40, needs: sets}
   buy_again: {model: {extends: buy_again}, candidates: 100, needs: repeats}
   similar_users: {model: {extends: similar_users}, candidates: 80, needs: sets}
@@ -23,6 +25,7 @@ features:
   content: true
   popularity: true
   recent_popularity: true
+  live: true
   timing: true
   taste: true
   repeats: true

@@ -1,3 +1,2 @@
-description: The items that were commonest lately
-extends: popularity
-half_life: 0.02
+description: The items that were commonest lately, counted live
+kind: trending
