@@ -140,14 +140,14 @@ def report(runs: list[Path], out: Path) -> None:
     nextstop.report(runs, out)
 
 
-def serve(run: Path, host: str, port: int, threads: int, accelerator: str | None) -> None:
+def serve(run: Path, events: Path | None, host: str, port: int, threads: int, accelerator: str | None) -> None:
     """Answer recommendations over HTTP."""
     try:
         from nextstop.commands.serve import serve_run
     except ImportError:
         raise UsageError('Serving needs the extra `serve`: pip install ".[serve]"') from None
     with using_threads(parse_flags(Resources, {"threads": threads}).threads):
-        serve_run(nextstop.load(run, accelerator=accelerator), host, port)
+        serve_run(nextstop.load(run, accelerator=accelerator), host, port, events)
 
 
 def export(run: Path, out: Path) -> None:
@@ -261,7 +261,8 @@ def build_parser() -> argparse.ArgumentParser:
     add = command(serve)
     add("--run", type=Path, required=True, help="A run folder.")
     add("--accelerator", help=help_of(Resources)["accelerator"])
-    add("--host", default="127.0.0.1", help="Default: this machine only. The server has no login.")
+    add("--events", type=Path, metavar="FILE", help="Take events at POST /events, and keep them in this SQLite file.")
+    add("--host", default="127.0.0.1", help="Default: this machine only. Anyone who reaches it may ask for lists.")
     add("--port", type=int, default=8000, help="0 takes any free port.")
     add("--threads", type=int, default=1, help="CPU threads. More pay off only for large batches.")
 

@@ -87,6 +87,11 @@ class Segment:
         """The same for each cell of `previous`, with its flat index."""
         return _sorted_with_places(self.previous.reshape(-1))
 
+    def indexed(self) -> Self:
+        """Builds both indexes now, so that no request has to."""
+        _ = self.by_item, self.by_previous
+        return self
+
     def places(self, items: np.ndarray, moments: np.ndarray) -> np.ndarray:
         """Where in `by_item` each item's events from its moment on begin. The two arrays broadcast."""
         return self.by_item.searchsorted(items.astype(np.int64) << 32 | self.times.searchsorted(moments))

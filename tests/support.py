@@ -82,3 +82,18 @@ def wait_for(condition, seconds=180):
         assert time.time() < deadline, "waited in vain"
         time.sleep(0.02)
     return result
+
+
+def news(n_sessions=1500, seed=0):
+    """Readers of articles that are out for a day or two. Most go on to one of the two that came out next."""
+    random, rows = np.random.default_rng(seed), []
+    for session in range(n_sessions):
+        moment = int(random.integers(20 * 86_400))
+        newest = 8 + moment // 20_000
+        article = newest - random.integers(8)
+        for _ in range(random.integers(2, 6)):
+            rows.append((f"s{session}", f"a{article}", 1_700_000_000 + moment))
+            article = newest - (newest - article - random.choice([1, 2, 5], p=[0.6, 0.3, 0.1])) % 8
+            moment += int(random.integers(30, 600))
+    frame = pd.DataFrame(rows, columns=["session_id", "item_id", "timestamp"])
+    return frame.sort_values("timestamp", kind="stable", ignore_index=True)

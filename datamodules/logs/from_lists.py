@@ -56,7 +56,7 @@ def queries_from_lists(
     _check_names(fields, coming, schema)
 
     positions = spans(np.zeros_like(lengths), lengths)
-    event_times = positions if times is None else _times(_per_event("times", times, lengths), schema, options)
+    event_times = positions if times is None else times_of(_per_event("times", times, lengths), schema, options)
     columns = {
         name: side_column(_per_event(name, values, lengths), schema.columns[name], options, event_times)
         for name, values in fields.items()
@@ -114,7 +114,7 @@ def _coming_columns(
 ) -> dict[str, np.ndarray]:
     """The fields of the coming events as arrays, with one value for each history."""
     given = {name: _per_query(name, values, lengths) for name, values in coming.items()}
-    times = _times(given[TIME], schema, options) if TIME in given else np.zeros_like(lengths)
+    times = times_of(given[TIME], schema, options) if TIME in given else np.zeros_like(lengths)
     known = _known_names(schema)
     return {
         name: times if name == TIME else side_column(values, schema.columns[name], options, times)
@@ -144,7 +144,7 @@ def _per_query(name: str, values: Sequence[Any], lengths: np.ndarray) -> pd.Seri
     return pd.Series(list(values), dtype=object, name=name)
 
 
-def _times(values: pd.Series, schema: Schema, options: DataOptions) -> np.ndarray:
+def times_of(values: pd.Series, schema: Schema, options: DataOptions) -> np.ndarray:
     """Reads times, none of which may be missing or of another kind than the run's."""
     times = read_times(values, options)
     if (times.values == NO_TIME).any():

@@ -54,6 +54,16 @@ def merge(stored: Events, sent: Log) -> Merged:
     return Merged(with_items.without_columns([IS_NEW]), events.columns[IS_NEW], notes)
 
 
+def joined(old: Events, new: Events, item_keys: np.ndarray | None = None) -> tuple[Events, np.ndarray]:
+    """Some timed sequences with more events, and the mask of those. With `item_keys`, tied events become steps."""
+    old, new = _alike(old, new)
+    events = _union(old, new) if len(old) and len(new) else max(old, new, key=len)
+    if item_keys is not None:
+        events = _in_steps(events, item_keys)
+    events = events.newest(MAX_SEQUENCE_LENGTH)
+    return events.without_columns([IS_NEW]), events.columns[IS_NEW]
+
+
 def _alike(old: Events, new: Events) -> tuple[Events, Events]:
     """Both with one schema and the same columns, and marked as old or new."""
     if old.schema.clock != new.schema.clock:

@@ -1,116 +1,50 @@
 """`serve`: a run behind HTTP."""
 
 import asyncio
+import gc
+import ipaddress
+import os
+import secrets
 import socket
+import threading
+import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import uvicorn
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Header, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 from starlette.exceptions import HTTPException
 
 from datamodules.errors import UsageError
-from datamodules.events import Events, Queries
-from datamodules.logs.from_lists import queries_from_lists
-from datamodules.logs.log import MAX_SEQUENCE_LENGTH
-from datamodules.logs.marks import LIST_MARKS
-from datamodules.options import USER
 from datamodules.utils.terminal import say
 from datamodules.utils.threads import thread_count, thread_pool
-from datamodules.vocabulary import NO_ITEM
 from nextstop import __version__
 from nextstop.runs.run import Run
-from nextstop.settings import MAX_RECOMMENDATIONS
+from nextstop.serving.answers import answer, warm_up
+from nextstop.serving.bodies import (
+    Answer,
+    Answers,
+    BatchRequest,
+    Event,
+    EventBatch,
+    Query,
+    RankingOptions,
+    Receipt,
+    SingleRequest,
+)
+from nextstop.serving.feed import Feed
+from nextstop.serving.intake import rows_of
 
 MAX_BYTES = 8 * 2**20
-MAX_QUERIES = 1000
-MAX_ANSWERS = 1_000_000
-
-Id = StrictStr | StrictInt
-Value = StrictStr | StrictInt | float | list[float] | None
+TOKEN = "NEXTSTOP_TOKEN"
+FOLLOW_SECONDS = 0.2
 
 
-class Body(BaseModel):
-    """A part of a request. An unknown key is an error."""
-
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
-
-
-class Query(Body):
-    """One history, and what else is known about it."""
-
-    history: list[Id] = Field(max_length=MAX_SEQUENCE_LENGTH, fail_fast=True)
-    """Item ids, oldest first. Unknown ones are skipped."""
-    times: list[Value] | None = Field(None, fail_fast=True)
-    """One for each item, written as in the training data. Where the run predicts steps, equal ones make a basket."""
-    types: list[Id] | None = Field(None, fail_fast=True)
-    """The type of each event, such as `view`."""
-    weights: list[float] | None = Field(None, fail_fast=True)
-    targets: list[StrictBool] | None = Field(None, fail_fast=True)
-    """Whether each event meets the run's `--target`. It is not needed where the types tell."""
-    fields: dict[str, Annotated[list[Value], Field(fail_fast=True)]] = Field(default_factory=dict, max_length=1000)
-    """Side columns of the history: a value for each item."""
-    context: dict[str, Value] = Field(default_factory=dict, max_length=1000)
-    """What is known of the coming event, such as its `time`."""
-    user: Id | None = None
-    sequence: Id | None = None
-    """The id that this history has in the training data, if it has one."""
-
-
-class RankingOptions(Body):
-    """How many items to recommend, and from which."""
-
-    k: StrictInt = Field(10, ge=1, le=MAX_RECOMMENDATIONS)
-    allowed: list[Id] | None = Field(None, fail_fast=True)
-    """Recommend only among these."""
-    excluded: list[Id] | None = Field(None, fail_fast=True)
-    """Never recommend these."""
-
-
-class SingleRequest(RankingOptions, Query):
-    """The body of `/recommend`: one query and its options."""
-
-
-class BatchRequest(RankingOptions):
-    """The body of `/recommend/batch`: several queries that share their options."""
-
-    queries: list[Query] = Field(max_length=MAX_QUERIES, fail_fast=True)
-
-
-class Answer(BaseModel):
-    """The recommended items for one query, best first, with their scores."""
-
-    items: list[str]
-    scores: list[float]
-
-
-class Answers(BaseModel):
-    """An answer for each query, in the order of the request."""
-
-    results: list[Answer]
-
-
-def answer(run: Run, queries: list[Query], options: RankingOptions) -> list[dict[str, list]]:
-    """The fields of an `Answer` for each query."""
-    if len(queries) * options.k > MAX_ANSWERS:
-        raise UsageError(f"Queries times k may be at most {MAX_ANSWERS:,}.")
-    allowed = run.mask(options.allowed, options.excluded)
-    answers = {}
-    for indices in _group_by_fields(queries):
-        batch = _encode(run, [queries[index] for index in indices])
-        ranking = run.rank(batch, options.k, allowed)
-        for index, items, scores in zip(indices, ranking.items, ranking.scores, strict=True):
-            listed = items != NO_ITEM
-            answers[index] = {"items": run.vocabulary.ids[items[listed]].tolist(), "scores": scores[listed].tolist()}
-    return [answers[index] for index in range(len(queries))]
-
-
-def create_app(run: Run) -> FastAPI:
+def create_app(run: Run, feed: Feed | None = None, token: str | None = None) -> FastAPI:
     """The HTTP API of a run. The model is warmed up, so that the first request is as quick as the rest."""
     if run.metrics["label"] == "contest":
         raise UsageError(
@@ -118,13 +52,14 @@ def create_app(run: Run) -> FastAPI:
         )
     # One thread ranks: models need not be thread-safe, memory stays level, and /health answers meanwhile.
     ranking_thread = thread_pool(1, thread_count())
-    ranking_thread.submit(_warm_up, run).result()
+    ranking_thread.submit(warm_up, run, feed).result()
     app = FastAPI(title=f"nextstop: {run.record.name}", version=__version__)
     app.add_middleware(_SizeLimit)
     _add_error_handlers(app)
+    _add_intake(app, feed, token)
 
     async def answer_in_thread(queries: list[Query], options: RankingOptions) -> list[dict[str, list]]:
-        return await asyncio.wrap_future(ranking_thread.submit(answer, run, queries, options))
+        return await asyncio.wrap_future(ranking_thread.submit(answer, run, feed, queries, options))
 
     @app.post("/recommend", response_model=Answer)
     async def recommend(body: SingleRequest) -> JSONResponse:
@@ -145,64 +80,75 @@ def create_app(run: Run) -> FastAPI:
     return app
 
 
-def serve_run(run: Run, host: str, port: int) -> None:
-    """Serves the run until the process is stopped."""
+def serve_run(run: Run, host: str, port: int, journal: Path | None = None) -> None:
+    """Serves the run until the process is stopped. With a `journal` it takes events."""
     if not 0 <= port < 2**16:
         raise UsageError("--port must be from 0 to 65535.")
-    app = create_app(run)
+    token = os.environ.get(TOKEN)
+    if journal and not token and not _is_loopback(host):
+        raise UsageError(
+            f"Anyone who reaches {host or 'this machine'} could send events. Set {TOKEN} to a secret that senders know."
+        )
+    if journal and journal.resolve().is_relative_to(run.path.resolve()):
+        raise UsageError("--events must lie outside the run, since an update replaces that folder.")
+    feed = Feed(run, journal) if journal else None
+    app = create_app(run, feed, token)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise UsageError(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if feed:
+        threading.Thread(target=_follow, args=[feed], daemon=True).start()
+    gc.freeze()  # a full collection would otherwise walk all the loaded modules during some request
     say(f"Ready on http://{host}:{listener.getsockname()[1]}; the API is described at /docs")
     uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 
 
-def _group_by_fields(queries: list[Query]) -> list[list[int]]:
-    """The indices of the queries, in groups that carry the same fields and so can be ranked as one batch."""
-    groups: dict[tuple, list[int]] = {}
-    for index, query in enumerate(queries):
-        missing = tuple(getattr(query, name) is None for name in ("times", "user", "sequence", *LIST_MARKS))
-        signature = (missing, frozenset(query.fields), frozenset(query.context))
-        groups.setdefault(signature, []).append(index)
-    return list(groups.values())
+def _add_intake(app: FastAPI, feed: Feed | None, token: str | None) -> None:
+    intake_thread = thread_pool(1, 1)
+
+    async def check_token(authorization: Annotated[str, Header()] = "") -> None:
+        if token and not secrets.compare_digest(authorization.encode(), f"Bearer {token}".encode()):
+            raise HTTPException(401, f"Send the server's {TOKEN} as the header Authorization: Bearer TOKEN.")
+
+    def take(events: list[Event]) -> Receipt:
+        if feed is None:
+            raise UsageError("This server was started without --events, so it takes none.")
+        n_added = feed.add(rows_of(events, feed.run.record))
+        return Receipt(added=n_added, repeated=len(events) - n_added)
+
+    @app.post("/events", dependencies=[Depends(check_token)])
+    async def events(body: EventBatch) -> Receipt:
+        """Answers once all the events are on disk and count in this server's lists. If one is wrong, none is taken."""
+        return await asyncio.wrap_future(intake_thread.submit(take, body.events))
 
 
-def _encode(run: Run, queries: list[Query]) -> Queries:
-    """One batch from queries that all carry the same fields."""
-    first = queries[0]
-    given_marks = [name for name in LIST_MARKS if getattr(first, name) is not None]
-    return queries_from_lists(
-        [query.history for query in queries],
-        run.vocabulary,
-        run.record.events,
-        times=None if first.times is None else [query.times or [] for query in queries],
-        fields={name: [query.fields[name] for query in queries] for name in first.fields},
-        coming={name: [query.context[name] for query in queries] for name in first.context},
-        users=None if first.user is None else [query.user for query in queries],
-        ids=None if first.sequence is None else [query.sequence for query in queries],
-        options=run.record.options,
-        marks={name: [getattr(query, name) for query in queries] for name in given_marks},
-    )
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):  # a name
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
-def _warm_up(run: Run) -> None:
-    """Ranks a made-up query, with a zero for each field that the run knows."""
-    common = run.model.catalogue.by_popularity[:5]
-    bare = Events.from_lists([common], len(run.vocabulary))
-    columns = {name: np.zeros((len(common), *shape), dtype) for name, (dtype, shape) in run.record.arrays.items()}
-    history = replace(bare, schema=run.record.events, columns=columns, traits={USER: np.zeros(1, np.int64)})
-    run.model.top_k(Queries(history if run.record.needs else bare), 10)
+def _follow(feed: Feed) -> None:
+    """Counts the events that other servers write to the journal."""
+    while True:
+        time.sleep(FOLLOW_SECONDS)
+        with suppress(OSError):  # a request reports it
+            feed.catch_up()
 
 
 def _add_error_handlers(app: FastAPI) -> None:
-    """A bad request gets status 422 and one message."""
+    """A bad request gets status 422 and one message, and a journal that cannot be used gives 503."""
 
     @app.exception_handler(UsageError)
     async def refuse(_: Request, error: UsageError) -> JSONResponse:
         return _refusal(str(error))
+
+    @app.exception_handler(OSError)
+    async def give_up(_: Request, error: OSError) -> JSONResponse:
+        return JSONResponse({"detail": str(error)}, 503)
 
     @app.exception_handler(UnicodeError)
     async def refuse_text(_: Request, error: UnicodeError) -> JSONResponse:

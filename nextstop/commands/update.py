@@ -12,9 +12,10 @@ import numpy as np
 from datamodules.errors import UsageError
 from datamodules.items.table import with_more_items
 from datamodules.layout import Layout
+from datamodules.logs.journal import is_journal, read_journals
 from datamodules.logs.log import Log
 from datamodules.logs.merge import merge
-from datamodules.tables.sources import DataSource
+from datamodules.tables.sources import DataSource, paths_of
 from datamodules.utils.threads import using_threads
 from datamodules.validation.metrics import Metric
 from nextstop import __version__
@@ -28,6 +29,7 @@ from nextstop.runs.folder import check_outside, writing
 from nextstop.runs.record import FORMAT, Record, facts_of, fingerprint_of, items_of, label_of, write_log, write_run
 from nextstop.runs.requests import check_keywords
 from nextstop.runs.run import Run
+from nextstop.serving.feed import check_can_take_events
 from nextstop.settings import Resources, parse_flags
 from nextstop.specs import load_spec
 from zoo.budget import Budget
@@ -103,7 +105,12 @@ def _grown_log(
     log = stored
     is_new = np.zeros(len(stored.events), bool)
     if data is not None:
-        sent = run.read(data, flags, monitor.say, is_update=True)
+        paths = paths_of(data)
+        if paths and all(map(is_journal, paths)):
+            check_can_take_events(run)
+            sent = read_journals(paths, stored)
+        else:
+            sent = run.read(data, flags, monitor.say, is_update=True)
         events, is_new, notes = merge(stored.events, sent)
         log = replace(stored, events=events, vocabulary=sent.vocabulary, notes=notes)
     log = with_more_items(log, items)

@@ -15,7 +15,7 @@ from datamodules.items.table import read_item_list
 from datamodules.options import TIME, DataOptions
 from datamodules.tables.sources import DataSource, is_frame
 from datamodules.tables.values import is_list, text_of
-from datamodules.vocabulary import NO_ITEM
+from datamodules.vocabulary import NO_ITEM, Vocabulary
 from nextstop.settings import flag_name
 
 Histories = Sequence[Any] | Mapping[Any, Sequence[Any]]
@@ -92,6 +92,30 @@ def type_of_listed_items(histories: Mapping[Any, Sequence[Any]]) -> pa.DataType 
     items = [item for history in histories.values() for item in history]
     are_integers = all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in items)
     return pa.int64() if items and are_integers else None
+
+
+def item_mask(
+    vocabulary: Vocabulary, allowed: ItemList, excluded: ItemList, tell: Callable[[str], None] | None = None
+) -> np.ndarray | None:
+    """Mask of the items that may be recommended, from lists of raw ids. None if there are no lists."""
+
+    def known_codes(item_list: ItemList, name: str) -> np.ndarray:
+        ids = ids_in(item_list, name)
+        codes = vocabulary.encode(ids)
+        unknown_rows = np.flatnonzero(codes == NO_ITEM)
+        if tell and len(unknown_rows):
+            example = ids[unknown_rows[0]]
+            tell(f"The run does not know {len(unknown_rows):,} of {len(ids):,} {name} ids, such as {example!r}.")
+        return codes[codes != NO_ITEM]
+
+    if allowed is None and excluded is None:
+        return None
+    mask = np.full(len(vocabulary), allowed is None)
+    if allowed is not None:
+        mask[known_codes(allowed, "allowed")] = True
+    if excluded is not None:
+        mask[known_codes(excluded, "excluded")] = False
+    return mask
 
 
 def ids_in(given: ItemList, name: str) -> list[str]:

@@ -29,7 +29,7 @@ from datamodules.utils import disk
 from datamodules.utils.arrays import map_arrays
 from datamodules.utils.compressed import read_compressed
 from datamodules.utils.terminal import say
-from datamodules.vocabulary import NO_ITEM, Vocabulary
+from datamodules.vocabulary import Vocabulary
 from nextstop.parallel.memory import is_out_of_memory
 from nextstop.plugins import load_plugins
 from nextstop.runs.evaluation import evaluations_of
@@ -52,8 +52,8 @@ from nextstop.runs.requests import (
     by_id,
     check_fields,
     check_keywords,
-    ids_in,
     is_log,
+    item_mask,
     refuse_table_flags,
     tell_of_short_lists,
     tell_of_unknown_items,
@@ -161,7 +161,7 @@ class Run:
             queries = queries_from_lists(list(histories.values()), self.vocabulary, self.record.events, ids=keys)
             query_type, item_type = type_of(keys or []), type_of_listed_items(histories)
             query_ids = np.array(list(map(str if query_type is None else text_of, histories)), dtype=object)
-        ranking = self.rank(queries, k, self.mask(allowed, excluded, tell))
+        ranking = self.rank(queries, k, item_mask(self.vocabulary, allowed, excluded, tell))
         tell_of_unknown_items(queries, tell)
         tell_of_short_lists(ranking.items, k, tell)
         inputs = [path.absolute() for path in (self.path, *(paths_of(data) if is_log(data) else []))]
@@ -178,23 +178,9 @@ class Run:
             queries = without_times(queries)  # the model cannot read times of another kind
         check_fields(queries, self.record.needs)
         queries = replace(queries, existing=self._existing)
-        depth = min(int(k), len(self.vocabulary))
+        depth = min(int(k), max(len(self.vocabulary), queries.history.n_items))
         pieces = map(queries.view, disk.pieces(len(queries), depth))
         return Ranking.join(self.model.top_k(piece, depth, allowed) for piece in pieces)
-
-    def mask(
-        self, allowed: ItemList, excluded: ItemList, tell: Callable[[str], None] | None = None
-    ) -> np.ndarray | None:
-        """Mask of the items that may be recommended, from lists of raw ids. None if there are no lists."""
-        if allowed is None and excluded is None:
-            return None
-        mask = np.ones(len(self.vocabulary), bool)
-        if allowed is not None:
-            mask[:] = False
-            mask[self._known_codes(allowed, "allowed", tell)] = True
-        if excluded is not None:
-            mask[self._known_codes(excluded, "excluded", tell)] = False
-        return mask
 
     def evaluate(
         self,
@@ -300,16 +286,6 @@ class Run:
             id_type = first_exact(self._item_ids, asked_type, type_named(self.record.item_type))
             self._item_ids_by_type[asked_type] = restored(self._item_ids, id_type)
         return self._item_ids_by_type[asked_type]
-
-    def _known_codes(self, item_list: ItemList, name: str, tell: Callable[[str], None] | None) -> np.ndarray:
-        """The codes of the listed items that the run knows. The user is told of the others."""
-        ids = ids_in(item_list, name)
-        codes = self.vocabulary.encode(ids)
-        unknown_rows = np.flatnonzero(codes == NO_ITEM)
-        if tell and len(unknown_rows):
-            example = ids[unknown_rows[0]]
-            tell(f"The run does not know {len(unknown_rows):,} of {len(ids):,} {name} ids, such as {example!r}.")
-        return codes[codes != NO_ITEM]
 
     def _verified_log_files(self) -> list[str]:
         per_event, per_sequence, *optional = LOG_FILES

@@ -112,7 +112,8 @@ class RecentModel[Config: RecentConfig](Model[Config]):
             ranking = self._rank(history, live, STEADY_METRIC.k, self.catalogue)
             return STEADY_METRIC.of(ranking.items, Ragged.singles(past.items[rows]))
 
-        return max((span * HALF_LIVES).tolist(), key=score)
+        shares = HALF_LIVES[HALF_LIVES * len(past) >= WITNESSES]  # "now" is no more exact than so many events
+        return max((span * shares).tolist(), key=score)
 
     def _top_k(self, queries: Queries, k: int, catalogue: Catalogue) -> Ranking:
         return self._rank(queries.history, self.live_for(queries), k, catalogue)
