@@ -23,9 +23,10 @@ REQUESTS, CLIENTS = 1000, 32
 
 
 @contextmanager
-def serving(run: str | Path) -> Iterator[tuple[int, psutil.Process]]:
+def serving(run: str | Path, *flags: str | Path) -> Iterator[tuple[int, psutil.Process]]:
     """A server's port and process, once it is ready."""
-    with subprocess.Popen([*NEXTSTOP, "serve", "--run", run, "--port", "0"], stderr=subprocess.PIPE) as process:
+    command = [*NEXTSTOP, "serve", "--run", run, "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         assert process.stderr
         try:
             yield int(process.stderr.readline().split(b";")[0].rpartition(b":")[2]), psutil.Process(process.pid)

@@ -12,7 +12,7 @@ import torch
 
 import nextstop
 from tests.generated import write_kdd_folder
-from tests.support import ROOT, baskets, clicks
+from tests.support import ROOT, baskets, clicks, news
 
 BENCHMARKS = ROOT / "benchmarks"
 HELPERS = {"harness", "logs"}
@@ -180,6 +180,19 @@ def test_serving_gives_the_same_answers_under_load(blend, lines):
     output = printed_by("serving", blend.path, lines, 1)
     assert "One at a time: median" in output
     assert " answers, 0 differ" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "printed"),
+    [([], "the best window"), (["--every", "1D"], "1 updates"), (["--load", 1], "events a second")],
+)
+def test_live_scores_a_fresh_run_beside_the_rule(flags, printed, tmp_path):
+    frame = news(300)
+    frame = frame.assign(timestamp=pd.to_datetime(frame["timestamp"], unit="s"))
+    frame.to_parquet(tmp_path / "news.parquet")
+    cut = frame["timestamp"].max() - pd.Timedelta("40h")
+    words = [tmp_path / "news.parquet", "--cut", cut, "--out", tmp_path, "--model", "recent_pairs", *flags]
+    assert printed in printed_by("live", *words)
 
 
 def test_steps_stand_beside_their_products(lines):

@@ -68,6 +68,11 @@ def _held_out_charts(findings: Findings) -> Iterator[Chart]:
     if findings.queries is None:
         return
     metric = str(findings.metric)
+    if "age" in findings.queries:
+        scores, sizes, unit = findings.scores_by_age()
+        caption = f"{metric} by the time since the cut. How fast a frozen model falls says how often to update it."
+        figure = _over_time(scores, sizes, findings.metrics, f"{unit} since the cut")
+        yield Chart("Accuracy by the model's age", caption, figure, is_wide=True)
     for column, title, axis in (
         ("target_count", "Accuracy by item popularity", "training events of the true next item"),
         ("history_length", "Accuracy by history length", "events in the history"),
@@ -152,24 +157,29 @@ def _curves(points: pd.DataFrame, y_title: str) -> dict[str, Any]:
 
 
 def _by_period(results: Mapping[str, Any]) -> dict[str, Any]:
-    """A line for each row of a backtest's leaderboard. The fit that was never updated has its model's colour."""
     periods = results["periods"]
+    scores = pd.DataFrame([period["scores"] for period in periods], [period["start"] for period in periods])
+    return _over_time(scores, [period["queries"] for period in periods], results, "start of the period")
+
+
+def _over_time(scores: pd.DataFrame, sizes: list[int], results: Mapping[str, Any], x_title: str) -> dict[str, Any]:
+    """A line for each column, which is a row of the leaderboard. A variant is dashed, in its model's colour."""
     points = {
-        "x": [period["start"] for period in periods],
-        "text": [f"{period['queries']:,} queries" for period in periods],
+        "x": scores.index.tolist(),
+        "text": [f"{size:,} queries" for size in sizes],
         "mode": "lines+markers",
         "marker": {"size": 4},
     }
     colours = cycle(COLOURS)
     traces = []
-    for name, row in results["leaderboard"].items():
-        if row["role"] == "variant":
+    for name, values in scores.items():
+        role = results["leaderboard"][name]["role"]
+        if role == "variant":
             line = {"color": COLOURS[0], "width": 2, "dash": "dash"}
         else:
-            line = {"color": next(colours), "width": 3 if row["role"] == "model" else 1}
-        scores = [period["scores"][name] for period in periods]
-        traces.append(points | {"name": _label(name), "y": scores, "line": line})
-    figure = _figure(traces, "start of the period", results["metric"])
+            line = {"color": next(colours), "width": 3 if role == "model" else 1}
+        traces.append(points | {"name": _label(name), "y": values.tolist(), "line": line})
+    figure = _figure(traces, x_title, results["metric"])
     figure["layout"]["yaxis"]["rangemode"] = "tozero"
     return figure
 

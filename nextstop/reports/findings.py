@@ -12,6 +12,7 @@ from datamodules.tables.formulas import unescaped
 from datamodules.utils.ragged import Ragged
 from datamodules.validation.metrics import Metric
 from datamodules.vocabulary import NO_ITEM
+from nextstop.engine.leaderboard import frozen_name
 from nextstop.runs.record import BACKTEST_RESULTS, HELD_OUT_QUERIES, SWEEP_RESULTS, read_versioned
 from nextstop.runs.run import Run
 from zoo.topk import Ranking
@@ -19,6 +20,8 @@ from zoo.topk import Ranking
 N_SAMPLES = 8
 SHOWN_ITEMS = 5
 MIN_BUCKET_SIZE = 20
+MIN_AGE_GROUP_SIZE = 200
+MAX_AGE_GROUPS = 12
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,21 @@ class Findings:
             if size >= least_size
         }
         return pd.DataFrame.from_dict(scores, orient="index")
+
+    def scores_by_age(self) -> tuple[pd.DataFrame, list[int], str]:
+        """Each model's score in groups of queries by their time since the cut, the groups' sizes, and the unit."""
+        assert self.queries is not None
+        rows = self.metrics["leaderboard"]
+        frozen = frozen_name(next(iter(rows)))
+        names = [name for name, row in rows.items() if row["role"] in ("model", "baseline") or name == frozen]
+        ages = self.queries["age"]
+        unit, length = "time", 1
+        if self.run and self.run.record.events.clock == "date":
+            unit, length = ("days", 86_400) if ages.max() > 3 * 86_400 else ("hours", 3600)
+        n_groups = np.clip(len(ages) // MIN_AGE_GROUP_SIZE, 1, MAX_AGE_GROUPS)
+        groups = (ages.rank(method="min") - 1) * n_groups // len(ages)
+        gains = pd.DataFrame({name: self.metric.gains(self.ranks(name)) for name in names}).groupby(groups)
+        return gains.mean().set_axis(ages.groupby(groups).median() / length), gains.size().tolist(), unit
 
     def ranks(self, model: str) -> Ragged:
         """Where a model of the leaderboard ranked each query's targets."""

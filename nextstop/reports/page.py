@@ -12,7 +12,7 @@ from datamodules.errors import UsageError
 from datamodules.results.output_files import check_output, write_text
 from datamodules.validation.metrics import Metric, by_sequence, interval, score_interval
 from nextstop import __version__
-from nextstop.output.text import new_items_note, score_columns
+from nextstop.output.text import live_note, new_items_note, score_columns
 from nextstop.reports.charts import charts_of
 from nextstop.reports.findings import Findings
 from nextstop.runs.input_files import files_of
@@ -55,7 +55,7 @@ def _section(findings: Findings) -> dict[str, Any]:
         "metrics": metrics,
         "protocol": _protocol(metrics),
         "columns": score_columns(metrics),
-        "new_items_note": new_items_note(metrics),
+        "notes": " ".join(filter(None, [live_note(metrics), new_items_note(metrics)])),
         "charts": list(charts_of(findings)),
         "samples": list(findings.samples()),
     }
