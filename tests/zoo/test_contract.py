@@ -13,7 +13,7 @@ from datamodules.validation.metrics import Metric, ranks_of
 from datamodules.validation.splits import split_last
 from datamodules.vocabulary import NO_ITEM
 from nextstop.specs import built_in, dump_spec, load_spec, with_overrides
-from ranking.retrievers.config import ContentConfig
+from ranking.retrievers.config import ContentConfig, RecentConfig
 from sweeps.space import extremes, space_of
 from tests.support import PURCHASES, baskets, clicks, context_in, shrunk
 from zoo.networks.config import NetworkConfig
@@ -151,7 +151,8 @@ def test_bare_unknown_and_empty_histories_are_answered(fitted):
     items, scores = model.top_k(Queries(Events.from_lists([[3, 4], [3, NO_ITEM, 4], [], [NO_ITEM]], N_ITEMS)), K)
     assert not model.needs()
     np.testing.assert_allclose(scores[0], scores[1], rtol=1e-3, atol=1e-6)
-    np.testing.assert_array_equal(items[2:], [model.catalogue.by_popularity[:K]] * 2)
+    np.testing.assert_array_equal(items[2], items[3])
+    assert (items[2] == model.catalogue.by_popularity[:K]).all() != isinstance(model.config, RecentConfig)
 
 
 def test_only_allowed_items_are_recommended(fitted, queries):

@@ -72,11 +72,12 @@ def test_the_order_of_rows_changes_nothing(purchases, small_auto):
     pd.testing.assert_frame_equal(again.recommend(FRAME.sample(frac=1, random_state=0)), purchases.recommend(FRAME))
 
 
-def test_what_follows_the_cut_changes_no_list(small_auto):
+def test_what_follows_the_cut_teaches_nothing(small_auto):
     items = FRAME["item_id"].where(FRAME["timestamp"] < CUT, FRAME["item_id"].to_numpy()[::-1])
     runs = [fit(small_auto, frame, cut=CUT) for frame in (FRAME, FRAME.assign(item_id=items))]
-    lists = [run.held_out()[1] for run in runs]
-    np.testing.assert_array_equal(lists[0].items, lists[1].items)
+    facts = [{name: run.metrics["facts"][name] for name in ("importances", "checks", "recall")} for run in runs]
+    assert facts[0] == facts[1]
+    assert runs[0].metrics["frozen"]["coverage@10"] == runs[1].metrics["frozen"]["coverage@10"]
     assert runs[0].metrics["ndcg@10"] > 1.5 * runs[1].metrics["ndcg@10"]
 
 
@@ -178,5 +179,5 @@ def test_the_command_line_says_what_it_predicts(tmp_path):
     FRAME.to_csv(tmp_path / "orders.csv", index=False)
     done = command("fit", "--model", "trending", "--data", "orders.csv", "--target", "event=purchase", cwd=tmp_path)
     assert "Goal: the items of the next step with event=purchase; events that share a time are one step" in done.stderr
-    assert "frozen at" in done.stdout and "precision@10" in done.stdout
+    assert "live from" in done.stdout and "trending, frozen" in done.stdout and "precision@10" in done.stdout
     assert "--predict event goes by the rows" in command("inspect", "--data", "orders.csv", cwd=tmp_path).stdout

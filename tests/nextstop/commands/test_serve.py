@@ -75,7 +75,12 @@ def test_a_bad_request_is_refused_with_its_cause_and_the_server_stays_up(served,
 
 
 def test_the_api_is_described(served):
-    assert set(served[1].get("/openapi.json").json()["paths"]) == {"/recommend", "/recommend/batch", "/health"}
+    assert set(served[1].get("/openapi.json").json()["paths"]) == {
+        "/recommend",
+        "/recommend/batch",
+        "/events",
+        "/health",
+    }
 
 
 def test_a_contest_run_is_not_served(tmp_path):

@@ -132,13 +132,17 @@ def test_a_network_with_a_table_of_its_own_is_fitted_again(tmp_path):
     assert len(run.update(with_launch(CLICKS), quiet=True).model.network.own) == len(run.model.network.own) + 1
 
 
-@pytest.mark.parametrize("name", ["popularity", "trending", "transitions", "item_cf", "buy_again", "similar_users"])
+@pytest.mark.parametrize(
+    "name", ["popularity", "trending", "recent_pairs", "transitions", "item_cf", "buy_again", "similar_users"]
+)
 def test_updated_counts_are_those_of_a_new_fit(name):
     frame = baskets()
     old, new = cut(frame)
     new = new.replace({"i7": "launched"})
-    updated = fit(name, old, **SHOP).update(new, quiet=True)
-    anew = fit(name, pd.concat([old, new]), **SHOP)
+    first = fit(name, old, **SHOP)
+    updated = first.update(new, quiet=True)
+    kept_choices = [f"half_life={first.model.state.half_life}"] if name in ("trending", "recent_pairs") else []
+    anew = fit(name, pd.concat([old, new]), overrides=kept_choices, **SHOP)
     ours, theirs = (run.recommend(frame, 100).set_index(["sequence_id", "item_id"]) for run in (updated, anew))
     pd.testing.assert_series_equal(ours["score"].sort_index(), theirs["score"].sort_index(), rtol=1e-5)
 

@@ -34,8 +34,10 @@ LOG = read_log(FRAME, columns=COLUMNS, items=ITEMS)
 FOLD = split_last(LOG.events)
 ASKED = FOLD.held_out.take(np.arange(30))
 ONLY_ON_BASKETS = {"habit", "rhythm", "season", "baskets", "event_types", "weights"}
-ON_CLICKS = [name for name in BUILT_IN if name not in ONLY_ON_BASKETS]
-ON_BASKETS = [name for name, entry in BUILT_IN.items() if not entry.contest]
+FROM_ARCHIVE = [name for name in BUILT_IN if name != "live"]
+"""`live` reads its sources' events. test_recent.py poisons those, and test_live.py replays them through a server."""
+ON_CLICKS = [name for name in FROM_ARCHIVE if name not in ONLY_ON_BASKETS]
+ON_BASKETS = [name for name in FROM_ARCHIVE if not BUILT_IN[name].contest]
 LINES = baskets().assign(shop=lambda frame: frame.index % 3, price=lambda frame: frame.index % 7)
 LINES["timestamp"] = 12 * LINES["timestamp"] - 11 * 1_700_000_000  # over years, so that there are seasons
 BASKET_LOG = read_log(LINES, PURCHASES, COLUMNS, items=ITEMS)
