@@ -5,10 +5,11 @@ import pandas as pd
 
 from datamodules.errors import UsageError
 from datamodules.logs.from_lists import times_of
+from datamodules.logs.ids import PLACEHOLDERS
 from datamodules.logs.journal import Row
 from datamodules.logs.marks import marks_of_lists
 from datamodules.options import IS_TARGET, WEIGHT
-from datamodules.tables.values import text_of
+from datamodules.tables.values import labels
 from nextstop.runs.record import Record
 from nextstop.serving.bodies import Event
 
@@ -17,22 +18,21 @@ def rows_of(events: list[Event], record: Record) -> list[Row]:
     """Reads the events as the run read its log. A mistake names the event by its place, from 0."""
     if not events:
         return []
-    index = pd.RangeIndex(len(events), name="event")
-
-    def column(name: str) -> pd.Series:
-        return pd.Series([getattr(event, name) for event in events], index, object, name)
+    table = pd.DataFrame(list(map(vars, events)), dtype=object).rename_axis("event")
 
     def ids(name: str, needed: bool) -> list[str]:
-        texts = [text_of(getattr(event, name)) for event in events]
-        if needed and "" in texts:
-            raise UsageError(f"events.{texts.index('')}.{name} is missing.")
-        return texts
+        found = labels(table[name]).without(PLACEHOLDERS)
+        if needed and (found.codes < 0).any():
+            raise UsageError(f"events.{np.argmax(found.codes < 0)}.{name} is missing.")
+        return found.values().tolist()
 
     times = np.zeros(len(events), np.int64)
     is_text = np.array([isinstance(event.time, str) for event in events])
     for alike in filter(np.any, (is_text, ~is_text)):  # apart, or a good number would be blamed for a bad text
-        times[alike] = times_of(column("time")[alike], record.events, record.options)
-    marks = marks_of_lists({"types": column("type"), "weights": column("weight")}, record.events, record.options)
+        times[alike] = times_of(table["time"][alike].infer_objects(), record.events, record.options)
+    marks = marks_of_lists(
+        {"types": table["type"], "weights": table["weight"].infer_objects()}, record.events, record.options
+    )
     types = ids("type", needed=IS_TARGET in marks)
     targets = marks.get(IS_TARGET, np.ones(len(events), bool)).tolist()
     if record.options.target and IS_TARGET not in marks:

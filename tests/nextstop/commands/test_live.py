@@ -129,6 +129,7 @@ GOOD = {"sequence": "new", "item": "fresh", "time": CUT + 5}
         ({"time": "soon"}, "'soon' in 'time' on event 1"),
         ({"time": ""}, "missing"),
         ({"item": " "}, "events.1.item is missing"),
+        ({"item": "undefined"}, "events.1.item is missing"),
         ({"item": None}, "events.1.item"),
         ({"item": "x" * 2000}, "events.1.item"),
         ({"sequence": ["a"]}, "events.1.sequence"),
