@@ -116,9 +116,9 @@ class Live:
         return cls((segment,), moments, now)
 
     @classmethod
-    def whole(cls, segments: Sequence[Segment], n_queries: int, now: int = START_OF_TIME) -> Self:
+    def whole(cls, segments: Sequence[Segment], n_queries: int) -> Self:
         """For queries that may read everything."""
-        return cls(tuple(segments), np.full(n_queries, END_OF_TIME), np.full(n_queries, now))
+        return cls(tuple(segments), np.full(n_queries, END_OF_TIME), np.full(n_queries, now_of(segments)))
 
     def take(self, rows: Selection) -> "Live":
         return Live(self.segments, select(self.moments, rows), select(self.now, rows))
@@ -157,6 +157,12 @@ class Live:
             np.fmax(ages, now - first, out=ages, where=stops > starts)
             np.fmin(idle_times, now - latest, out=idle_times, where=stops > starts)
         return ages, idle_times
+
+
+def now_of(segments: Sequence[Segment]) -> int:
+    """The newest time that WITNESSES of these events have reached."""
+    newest = [np.full(WITNESSES, START_OF_TIME), *(segment.times[-WITNESSES:] for segment in segments)]
+    return int(np.sort(np.concatenate(newest))[-WITNESSES])
 
 
 def _sorted_with_places(codes: np.ndarray) -> np.ndarray:

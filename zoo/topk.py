@@ -86,7 +86,10 @@ class Catalogue:
         return self._wider[n_items, offers_all]
 
     def known_in(self, queries: Queries) -> Events:
-        """The histories without the items that neither the model nor the live events before the query know."""
+        """The histories without the items that neither the model nor the live events before the query know.
+
+        A live model may offer whatever a history holds, so its histories also lose the items that do not exist yet.
+        """
         history = queries.history
         catalogue = self.widened(history.n_items)
 
@@ -94,6 +97,8 @@ class Catalogue:
             return (items != NO_ITEM) & (catalogue.offered[items] | (catalogue.counts[items] > 0))
 
         is_known = disk.piecewise(are_known, history.items)
+        if queries.live and queries.existing is not None:
+            is_known &= padded(queries.existing, history.n_items)[history.items]
         if queries.live and not is_known.all():
             rows = np.flatnonzero(~is_known)
             owners = history.offsets.searchsorted(rows, side="right") - 1

@@ -5,10 +5,12 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from datamodules.errors import UsageError
 from datamodules.events import Arrays, Events, Queries
@@ -34,16 +36,20 @@ CREATE TABLE IF NOT EXISTS events (
     UNIQUE (sequence, time, item, type)
 )"""
 FIELDS = "sequence, time, item, type, weight, target, user"
-PRECEDING = f"""
+AROUND = f"""
+WITH touched AS MATERIALIZED (
+    SELECT sequence, min(time) AS start FROM events NOT INDEXED WHERE id > :after AND id <= :last GROUP BY sequence
+)
 SELECT {FIELDS} FROM events WHERE id IN (
-    SELECT earlier.id
-    FROM (SELECT sequence, min(time) AS start FROM events NOT INDEXED
-          WHERE id > :after AND id <= :last GROUP BY sequence) AS touched
-    JOIN events AS earlier ON earlier.id IN (
-        SELECT id FROM events WHERE sequence = touched.sequence AND time <= touched.start AND +id <= :after
+    SELECT earlier.id FROM touched CROSS JOIN events AS earlier ON earlier.id IN (
+        SELECT id FROM events WHERE sequence = touched.sequence AND time < touched.start AND +id <= :after
         ORDER BY time DESC, id DESC LIMIT :reach
     )
+    UNION ALL
+    SELECT later.id FROM touched CROSS JOIN events AS later
+    ON later.sequence = touched.sequence AND later.time >= touched.start AND +later.id <= :after
 ) ORDER BY id"""
+"""The `+` keeps SQLite on the index by sequence."""
 
 
 class Row(NamedTuple):
@@ -89,9 +95,9 @@ class Journal:
     def between(self, after: int, last: int) -> list[tuple]:
         return self._fetch(f"SELECT {FIELDS} FROM events WHERE id > ? AND id <= ? ORDER BY id", (after, last))
 
-    def preceding(self, after: int, last: int, reach: int) -> list[tuple]:
-        """For each sequence with events `between` these ids, up to `reach` that came before them."""
-        return self._fetch(PRECEDING, {"after": after, "last": last, "reach": reach})
+    def around(self, after: int, last: int, reach: int) -> list[tuple]:
+        """What was there of the sequences with events `between` these ids, from `reach` events before those on."""
+        return self._fetch(AROUND, {"after": after, "last": last, "reach": reach})
 
     def history(self, sequence: str) -> list[tuple]:
         newest_first = f"SELECT {FIELDS} FROM events WHERE sequence = ? ORDER BY time DESC, id DESC LIMIT ?"
@@ -122,6 +128,10 @@ def is_journal(path: Path) -> bool:
         return file.read(16) == b"SQLite format 3\0"
 
 
+def items_of(rows: list[tuple]) -> list[str]:
+    return list(map(itemgetter(Row._fields.index("item")), rows))
+
+
 def events_of(rows: list[tuple], vocabulary: Vocabulary, like: Events) -> Events:
     """A journal's rows as sequences, with those of their marks that the log `like` has."""
     return _in_sequences(_columns_of(rows, vocabulary), like, len(vocabulary))
@@ -136,10 +146,11 @@ def read_journals(paths: list[Path], stored: Log) -> Log:
         last_id = journal.last_id()
         for after in range(0, last_id, ROWS_PER_READ):
             rows = journal.between(after, min(after + ROWS_PER_READ, last_id))
-            vocabulary = vocabulary.extended(np.array([Row(*row).item for row in rows], object))
+            vocabulary = vocabulary.extended(np.array(items_of(rows), object))
             parts.append(_columns_of(rows, vocabulary))
     columns = {name: disk.joined(part[name] for part in parts) for name in parts[0]}
-    events = _in_sequences(columns, stored.events, len(vocabulary))
+    is_copy = pd.DataFrame({name: columns[name] for name in ("sequence", TIME, "item", TYPE)}).duplicated()
+    events = _in_sequences(pick(columns, ~is_copy.to_numpy()), stored.events, len(vocabulary))
     return replace(stored, events=events, vocabulary=vocabulary, queries=Queries(events))
 
 

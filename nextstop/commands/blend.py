@@ -132,6 +132,8 @@ def _description(runs: list[Run], model: Model, started: float) -> dict[str, Any
     labels = [run.metrics["label"] for run in runs]
     keys = ("data", "split", "metric", "repeats", "seed", "goal", "several_targets", "cut", "at_cut")
     shared = {key: runs[0].metrics[key] for key in keys if key in runs[0].metrics}
+    if any(run.metrics.get("live") for run in runs):
+        shared["live"] = True
     return shared | {
         "model": "blend",
         "label": "contest" if "contest" in labels else labels[0],

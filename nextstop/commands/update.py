@@ -106,7 +106,9 @@ def _grown_log(
     is_new = np.zeros(len(stored.events), bool)
     if data is not None:
         paths = paths_of(data)
-        if paths and all(map(is_journal, paths)):
+        if any(map(is_journal, paths)):
+            if not all(map(is_journal, paths)):
+                raise UsageError("--data takes journals or other files, but not both. Update twice.")
             check_can_take_events(run)
             sent = read_journals(paths, stored)
         else:

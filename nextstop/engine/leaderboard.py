@@ -181,7 +181,7 @@ class Leaderboard:
             "queries": len(targets),
             "unseen_targets": float((target_counts == 0).mean()),
             **({"new_targets": float(is_new.mean())} if is_new.any() else {}),
-            **({"frozen": frozen["scores"]} if frozen else {}),
+            **({"live": True, "frozen": frozen["scores"]} if frozen else {}),
             "leaderboard": rows,
             "correlations": self._correlations(rankings),
         }

@@ -32,7 +32,7 @@ def heading(metrics: Mapping[str, Any]) -> str:
         if "periods" in metrics:
             parts.append(f"fitted at {metrics['cut']} and updated every {metrics['every']}")
         elif "cut" in metrics:
-            parts.append(f"{'live from' if 'frozen' in metrics else 'frozen at'} {metrics['cut']}")
+            parts.append(f"{'live from' if metrics.get('live') else 'frozen at'} {metrics['cut']}")
         parts.append(f"repeats {repeats}")
     parts.append(f"{metrics['queries']:,} queries" if "queries" in metrics else "nothing held out")
     if "unseen_targets" in metrics:
@@ -61,12 +61,13 @@ def score_columns(metrics: Mapping[str, Any]) -> list[str]:
 
 def live_note(metrics: Mapping[str, Any]) -> str | None:
     """Which of a run's two scores a user will get."""
-    if "frozen" not in metrics:
+    if not metrics.get("live"):
         return None
     metric = metrics["metric"]
+    frozen = f"{metrics['frozen'][metric]:.4f}" if "frozen" in metrics else "a score that was not measured"
     return (
-        f"Live, {metric} {metrics[metric]:.4f} is that of a run that is sent each event (serve --events). "
-        f"Frozen, {metrics['frozen'][metric]:.4f} is that of one that is neither sent any nor updated."
+        f"Sent each event by `serve --events`, the run has {metric} {metrics[metric]:.4f} (live). "
+        f"Without events or updates, as in `recommend`, it has {frozen} (frozen)."
     )
 
 

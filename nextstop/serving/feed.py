@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.clock import DAY, START_OF_TIME
+from datamodules.clock import DAY, YEAR
 from datamodules.errors import UsageError
 from datamodules.events import UNDATED, Events, Queries
 from datamodules.layout import Layout
-from datamodules.live import REACH, WITNESSES, Live, Segment
+from datamodules.live import REACH, Live, Segment, now_of
 from datamodules.logs.goals import EVENT
-from datamodules.logs.journal import ROWS_PER_READ, Journal, Row, events_of
+from datamodules.logs.journal import ROWS_PER_READ, Journal, Row, events_of, items_of
 from datamodules.logs.merge import joined
 from datamodules.utils.arrays import ABSENT, padded, positions_in
 from datamodules.utils.hashing import keys_of
@@ -26,6 +25,8 @@ from nextstop.runs.run import Run
 EVENTS_COUNTED = 2**20
 """At least so many of the journal's newest events are in the live counts. Older ones go, so memory stays level."""
 LARGEST_SEGMENT = 2**18
+COUNTER_SLACK = 100
+"""A counter may lie so many lengths of the run's log beyond it."""
 SEGMENT_RATIO = 4
 """Two segments are joined unless the older is so many times as large, which keeps them few."""
 
@@ -35,13 +36,12 @@ class View(NamedTuple):
 
     vocabulary: GrowingVocabulary
     segments: tuple[Segment, ...] = ()
-    now: int = START_OF_TIME
 
     def attach(self, queries: Queries) -> Queries:
         """The queries, which must be in this view's codes, made live."""
         history = queries.history
         schema = history.schema.model_copy(update={"n_items": len(self.vocabulary)})
-        live = Live.whole(self.segments, len(queries), self.now)
+        live = Live.whole(self.segments, len(queries))
         return replace(queries, history=replace(history, schema=schema), live=live)
 
 
@@ -56,16 +56,15 @@ class Feed:
         self.view = View(GrowingVocabulary(run.vocabulary))
         self._lock = threading.Lock()
         self._last_id = max(self.journal.last_id() - EVENTS_COUNTED, 0)
-        self._arrivals = deque([START_OF_TIME] * (2 * WITNESSES - 1), 2 * WITNESSES - 1)
-        """The times of the events that came last. Their median is "now"."""
         self.catch_up()
 
     def add(self, rows: list[Row]) -> int:
         """Keeps the events and counts them. Returns how many the journal did not have."""
-        latest_time = self._latest_credible_time()
+        earliest, latest = self._credible_times()
         for number, row in enumerate(rows):
-            if row.time > latest_time:
-                raise UsageError(f"events.{number}.time lies far in the future. Is its unit or its clock wrong?")
+            if not earliest <= row.time <= latest:
+                side = "future" if row.time > latest else "past"
+                raise UsageError(f"events.{number}.time lies far in the {side}. Is its unit or its clock wrong?")
         n_added = self.journal.add(rows)
         self.catch_up()
         return n_added
@@ -88,34 +87,40 @@ class Feed:
         return sequences_of(events, keys)
 
     def _with_events(self, after: int, last: int) -> View:
+        """The view with the journal's events between these ids."""
         rows = self.journal.between(after, last)
-        vocabulary = self.view.vocabulary.including([Row(*row).item for row in rows])
+        vocabulary = self.view.vocabulary.including(items_of(rows))
         new = events_of(rows, vocabulary, self.stored)
-        preceding = events_of(self.journal.preceding(after, last, REACH), vocabulary, self.stored)
-        # Stored events from the first new one on are there to show up copies, as after an update from this journal.
+        neighbours = events_of(self.journal.around(after, last, REACH), vocabulary, self.stored)
+        known, _ = joined(self._stored_around(new), neighbours)
+        events, is_new = self._joined(known, new, vocabulary)
+        return View(vocabulary, _appended(self.view.segments, self._segment_of(events, is_new)))
+
+    def _stored_around(self, new: Events) -> Events:
+        """The run's events that the new ones are paired with or, as after an update, are copies of."""
         stored = sequences_of(self.stored, new.keys)
         n_later = stored.count_each(stored.times >= new.times.min())
-        stored = stored.where(stored.ages < REACH + n_later[stored.owners])
-        earlier, _ = joined(stored, preceding)
-        events, is_new = self._joined(earlier, new, vocabulary)
+        return stored.where(stored.ages < REACH + n_later[stored.owners])
 
+    def _segment_of(self, events: Events, is_new: np.ndarray) -> Segment:
+        """As in validation, only what follows the run's own log is live."""
         if self.stored.available_from is not None:
-            events = replace(events, available_from=padded(self.stored.available_from, len(vocabulary), UNDATED))
-        segment = Segment.of(events, is_new & (events.items != NO_ITEM))
-        self._arrivals.extend(Row(*row).time for row in rows[-2 * WITNESSES :])
-        return View(vocabulary, _appended(self.view.segments, segment), sorted(self._arrivals)[-WITNESSES])
+            events = replace(events, available_from=padded(self.stored.available_from, events.n_items, UNDATED))
+        _, end = self.stored.time_range
+        return Segment.of(events, is_new & (events.times >= end) & (events.items != NO_ITEM))
 
     def _joined(self, old: Events, new: Events, vocabulary: GrowingVocabulary) -> tuple[Events, np.ndarray]:
         return joined(old, new, None if self.run.record.options.predict == EVENT else vocabulary.keys)
 
-    def _latest_credible_time(self) -> int:
-        """Tomorrow by the wall clock. Where that says nothing, as for a counter, one more length of the log."""
+    def _credible_times(self) -> tuple[int, int]:
+        """Dates from a year before the log until tomorrow. Where the wall clock says nothing, the log's length does."""
         start, end = self.stored.time_range
-        now = max(end, self.view.now)
+        now = max(end, now_of(self.view.segments))
+        slack = COUNTER_SLACK * max(end - start, 1)
+        if self.stored.schema.clock != "date":
+            return start - slack, now + slack
         tomorrow = time.time_ns() + DAY
-        if self.stored.schema.clock == "date" and now <= tomorrow:
-            return tomorrow
-        return now + max(end - start, 1)
+        return start - YEAR, tomorrow if now <= tomorrow else now + slack
 
 
 def check_can_take_events(run: Run) -> None:

@@ -105,7 +105,7 @@ class Retrieval:
         sums = np.full(distinct.shape, -np.inf, np.float32)
         _fuse(items, weights, len(catalogue.counts), distinct, sums)
         seen = self.archive.shifted(queries.history) if self.config.contest else queries.history
-        width = min(self.config.candidates, items.shape[1], len(catalogue.counts))
+        width = min(self.config.candidates, items.shape[1])
         return catalogue.best(seen, distinct, sums, width).items
 
     def score(self, queries: Queries, items: np.ndarray) -> Candidates:

@@ -21,7 +21,7 @@ class Lookups(NamedTuple):
 
     until: np.ndarray
     now: np.ndarray
-    anchors: np.ndarray
+    anchors: np.ndarray = np.zeros(0, np.int64)
     """The item that each row is about, where the reader asks for one."""
     since: np.ndarray | int = START_OF_TIME
 

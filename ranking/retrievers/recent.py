@@ -155,7 +155,7 @@ class Trending(RecentModel[TrendingConfig]):
         fadings = 0.5 ** ((live.now - starts) / self.half_life)
 
         def terms_of(rows: slice) -> list[Term]:
-            lookups = Lookups(live.moments[rows], live.now[rows], anchors=starts[rows], since=starts[rows])
+            lookups = Lookups(live.moments[rows], live.now[rows], since=starts[rows])
             fresh, totals = gather(live.segments, all_events, lookups, self.half_life, FRESH_EVENTS)
             numbers = tick_numbers[rows]
             totals = (totals + fadings[rows] * settled_totals[numbers]).clip(min=1e-9)
@@ -172,7 +172,7 @@ class Trending(RecentModel[TrendingConfig]):
 
         def count(start: int, stop: int) -> tuple[Ranking, np.ndarray]:
             own = ticks[start:stop]
-            table, totals = gather(segments, all_events, Lookups(own, own, own), self.half_life, SETTLED_EVENTS)
+            table, totals = gather(segments, all_events, Lookups(own, own), self.half_life, SETTLED_EVENTS)
             term = Term.of(table, np.arange(len(own)), np.ones(len(own)), n_items)
             no_histories = Events.from_lists([[]] * len(own), n_items)
             return everything.best(no_histories, *table.reach(term.rows, term.weights), SETTLED_ITEMS), totals
@@ -192,7 +192,7 @@ class RecentPairs(RecentModel[RecentPairsConfig]):
 
         def terms_of(rows: slice) -> list[Term]:
             own = live.take(rows)
-            lookups = Lookups(own.moments, own.now, anchors=own.now)
+            lookups = Lookups(own.moments, own.now)
             latest, totals = gather(own.segments, all_events, lookups, self.half_life, BACKOFF_EVENTS)
             backoff = Term.of(latest, np.arange(len(totals)), BACKOFF_WEIGHT / (totals + 1), history.n_items)
             return [pairs_of(newest.view(rows), own, successors, self.half_life, self.config.decay), backoff]

@@ -65,10 +65,7 @@ def test_a_replay_through_the_server_gives_the_lists_that_fit_scored(log, tmp_pa
     frame = frame.sort_values("timestamp", kind="stable")
     cut = int(frame["timestamp"].quantile(0.9))
     spec = tmp_path / "spec.yaml"
-    # With more candidates than items, the draws of negatives would depend on how many items are to come.
-    spec.write_text(
-        dump_spec(shrunk(load_spec("auto", ["fallback=false", "sources.xlnet=null", "candidates=30"]).config), {})
-    )
+    spec.write_text(dump_spec(shrunk(load_spec("auto", ["fallback=false", "sources.xlnet=null"]).config), {}))
     scored = nextstop.fit(spec, frame, cut=str(cut), quiet=True, **flags)
     served = nextstop.fit(spec, frame[frame["timestamp"] < cut], split="none", quiet=True, **flags)
 
@@ -125,7 +122,9 @@ GOOD = {"sequence": "new", "item": "fresh", "time": CUT + 5}
     ("changes", "cause"),
     [
         ({"time": int(time.time()) + 10 * 86_400}, "events.1.time lies far in the future"),
+        ({"time": "1975-01-01"}, "events.1.time lies far in the past"),
         ({"time": 10**30}, "time"),
+        ({"time": 5}, "are dates or Unix times"),
         ({"time": "soon"}, "'soon' in 'time' on event 1"),
         ({"time": ""}, "missing"),
         ({"item": " "}, "events.1.item is missing"),
@@ -151,6 +150,49 @@ def test_a_few_wrong_clocks_do_not_fade_the_other_events(counting, tmp_path):
     before = client.post("/recommend", json={"history": [], "k": 3}).json()["items"]
     client.post("/events", json={"events": [GOOD | {"time": CUT + 10**7}]})
     assert client.post("/recommend", json={"history": [], "k": 3}).json()["items"] == before
+
+
+def test_the_order_and_the_batches_in_which_events_come_change_no_count(counting, tmp_path):
+    later = NEWS[NEWS["timestamp"] >= CUT]
+    in_order, by_session = (client_of(counting, tmp_path / name) for name in ("in-order", "by-session"))
+    in_order.post("/events", json=as_events(later))
+    shuffled = later.sort_values("session_id", kind="stable")
+    for start in range(0, len(later), 50):
+        by_session.post("/events", json=as_events(shuffled[start : start + 50]))
+    request = {"sequence": later["session_id"].iloc[-1], "k": 5}
+    first, second = (client.post("/recommend", json=request).json() for client in (in_order, by_session))
+    assert first["items"] == second["items"] and first["scores"] == pytest.approx(second["scores"], rel=1e-4)
+
+
+def test_an_event_that_comes_with_a_late_one_is_paired_with_its_own_predecessor(counting, tmp_path):
+    client = client_of(counting, tmp_path / "journal")
+    for batch in ({"A": 10, "B": 20}, {"late": 5, "C": 30}):
+        client.post("/events", json={"events": [GOOD | {"item": item, "time": CUT + at} for item, at in batch.items()]})
+    assert client.post("/recommend", json={"history": ["B"], "k": 1}).json()["items"] == ["C"]
+
+
+def test_an_item_is_not_offered_again_before_its_launch(tmp_path):
+    table = pd.DataFrame({"item_id": ["soon", "out", "a9"], "available_from": [CUT + 10**7, CUT, CUT - 10**7]})
+    run = nextstop.fit("buy_again", NEWS, items=table, split="none", repeats="allow", quiet=True)
+    items = client_of(run, tmp_path / "journal").post("/recommend", json={"history": ["soon", "out"]}).json()["items"]
+    assert "out" in items and "soon" not in items
+
+
+def test_an_update_counts_once_what_two_journals_hold(counting, tmp_path):
+    later = NEWS[NEWS["timestamp"] >= CUT]
+    journals = [tmp_path / "one", tmp_path / "two"]
+    for journal in journals:
+        client_of(counting, journal).post("/events", json=as_events(later))
+    assert counting.update(journals, quiet=True).items["events"].sum() == len(NEWS)
+    later.to_csv(tmp_path / "later.csv")
+    with pytest.raises(nextstop.UsageError, match="not both"):
+        counting.update([journals[0], tmp_path / "later.csv"])
+
+
+def test_a_blend_of_runs_says_that_its_score_is_live(tmp_path):
+    runs = [nextstop.fit(name, NEWS, out=tmp_path / name, quiet=True).path for name in ("recent_pairs", "item_cf")]
+    printed = command("blend", "--runs", *runs, "--out", tmp_path / "blend").stdout
+    assert "live from" in printed and "not measured" in printed
 
 
 def test_ids_stay_text_and_filters_know_new_items(counting, tmp_path):
