@@ -240,6 +240,8 @@ class Model[Config: ModelConfig](ABC):
             queries = replace(queries, history=known)
         answerable = np.arange(len(queries)) if self.reads_live else disk.rows_where(known.lengths)
         size = max(1, CELLS_PER_CHUNK // max(width, 256))
+        if queries.live and len(answerable) > size:  # queries that are close in time share most of their counts
+            answerable = answerable[np.argsort(queries.live.moments[answerable])]
         for start in range(0, len(answerable), size):
             rows = answerable[start : start + size]
             chunk = queries if len(rows) == len(queries) else queries.take(rows)
