@@ -16,10 +16,12 @@ from ranking.ranker.config import RankerConfig, SourceConfig
 from ranking.retrievers.neighbour_table import add_row
 from ranking.retrievers.second_order import mark
 from zoo.contract import Model
-from zoo.topk import Catalogue
+from zoo.topk import Catalogue, Ranking
 
 RANK_OFFSET = 10
 """A list's item at place r, from 0, weighs 1 / (RANK_OFFSET + r) in the union."""
+MOST_TABULATED = 2**21
+"""Queries times items."""
 
 
 class SourceScores(NamedTuple):
@@ -68,10 +70,30 @@ class Candidates(NamedTuple):
         return Candidates(part(self.items), part(self.places), by_source)
 
 
+class Tabulated:
+    """A network's scores of every item for a few queries. It proposes and scores from them, and so runs only once."""
+
+    def __init__(self, model: Model, queries: Queries) -> None:
+        self.floor = model.floor
+        self.catalogue = model.catalogue
+        self.items = np.arange(len(model.catalogue.counts), dtype=np.int32)
+        self.scores = model.score(queries, np.tile(self.items, (len(queries), 1)))
+
+    def top_k(self, queries: Queries, k: int, allowed: np.ndarray | None) -> Ranking:
+        catalogue = self.catalogue.only(queries.existing).only(allowed).widened(queries.history.n_items)
+        return catalogue.best(queries.history, self.items, self.scores, k)
+
+    def score(self, queries: Queries, candidates: np.ndarray) -> np.ndarray:
+        scores = np.take_along_axis(self.scores, candidates.clip(max=len(self.items) - 1), axis=1)
+        scores[candidates >= len(self.items)] = self.floor
+        scores[candidates == NO_ITEM] = -np.inf
+        return scores
+
+
 class Retrieval:
     """The first stage: the sources, fitted on one archive's events, propose candidates and score them."""
 
-    def __init__(self, config: RankerConfig, models: Mapping[str, Model], archive: Archive) -> None:
+    def __init__(self, config: RankerConfig, models: Mapping[str, Model | Tabulated], archive: Archive) -> None:
         self.config = config
         self.models = models
         self.archive = archive
@@ -79,6 +101,16 @@ class Retrieval:
         self.proposing = {name: source for name, source in self.sources.items() if source.candidates}
         self.groups = archive.groups if config.contest else QueryGroups.none(archive.events.n_items)
         """Which items a group of queries is offered was decided after them, so only a contest may know it."""
+
+    def for_exactly(self, queries: Queries) -> "Retrieval":
+        """A quicker retrieval for these queries alone, if they are as few as a server's."""
+        if self.config.contest or len(queries) * self.archive.events.n_items > MOST_TABULATED:
+            return self
+        networks = {
+            name: model for name, model in self.models.items() if isinstance(model, Model) and model.config.distributed
+        }
+        tabulated = {name: Tabulated(model, queries) for name, model in networks.items()}
+        return Retrieval(self.config, {**self.models, **tabulated}, self.archive)
 
     def propose(self, queries: Queries, allowed: np.ndarray | None = None) -> dict[str, np.ndarray]:
         """The list of each source that proposes any, within the mask `allowed`."""

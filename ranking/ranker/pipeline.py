@@ -55,8 +55,9 @@ class RankingPipeline:
         """Each query's candidates with their scores, in no order."""
         rankings = []
         for _, piece in self.pieces(queries):
-            items = self.retrieval.unite(piece, self.retrieval.propose(piece), self.catalogue.offered_to(piece))
-            rankings.append(Ranking(items, self._scores(piece, items, ensemble)))
+            retrieval = self.retrieval.for_exactly(piece)
+            items = retrieval.unite(piece, retrieval.propose(piece), self.catalogue.offered_to(piece))
+            rankings.append(Ranking(items, self._scores(piece, retrieval.score(piece, items), ensemble)))
         return Ranking.join(rankings)
 
     def reserves(self, queries: Queries, filtered: Catalogue) -> np.ndarray:
@@ -85,18 +86,17 @@ class RankingPipeline:
     def batch(self, queries: Queries, candidates: Candidates) -> Batch:
         return Batch(queries, candidates, self.archive, self.sources, self.config.contest)
 
-    def _scores(self, queries: Queries, items: np.ndarray, ensemble: BoosterEnsemble) -> np.ndarray:
+    def _scores(self, queries: Queries, candidates: Candidates, ensemble: BoosterEnsemble) -> np.ndarray:
         used = {column.partition(".")[0] for column in ensemble.columns}
         features = {name: feature for name, feature in self.features.items() if name in used}
-        candidates = self.retrieval.score(queries, items)
-        scores = np.zeros(items.shape, np.float32)
+        scores = np.zeros(candidates.items.shape, np.float32)
 
         def score(rows: slice) -> None:
             batch = self.batch(queries.take(rows), candidates.take(rows))
             matrix = as_matrix(compute(features, batch), ensemble.columns, batch.items.shape)
             scores[rows, : batch.items.shape[1]] = ensemble.scores(matrix, batch.items != NO_ITEM)
 
-        in_batches(score, *items.shape)
+        in_batches(score, *scores.shape)
         return scores
 
 

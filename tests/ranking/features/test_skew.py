@@ -17,6 +17,7 @@ from datamodules.vocabulary import NO_ITEM
 from nextstop.specs import register_kinds
 from ranking.features.archive import Archive
 from ranking.features.registry import FEATURES, Batch, compute, find
+from ranking.ranker.candidates import Retrieval
 from ranking.ranker.config import RankerConfig
 from ranking.ranker.row_sampling import RowSampler
 from ranking.ranker.training import fit_inner_stage
@@ -266,3 +267,16 @@ def test_sources_stop_early_on_queries_that_neither_teach_nor_judge_the_boosters
 def test_under_folds_a_ranker_also_learns_from_sequences_that_its_sources_never_saw():
     fold = splitter_of(LOG.events).ranker_fold("folds")
     assert 0.7 < np.isin(fold.held_out.queries.history.keys, fold.visible.keys).mean() < 0.9
+
+
+def test_a_few_queries_get_the_lists_that_they_would_among_many(rankers):
+    model = rankers[False][0]
+    proposing = {name: source.model_copy(update={"candidates": 12}) for name, source in model.config.sources.items()}
+    pipeline = model.boosted.pipeline
+    retrieval = Retrieval(model.config.model_copy(update={"sources": proposing}), pipeline.sources, pipeline.archive)
+    queries = replace(ASKED.queries, existing=np.arange(60) % 5 > 0)
+    quick = retrieval.for_exactly(queries)
+    assert quick is not retrieval
+    np.testing.assert_equal(quick.propose(queries), retrieval.propose(queries))
+    items = retrieval.unite(queries, retrieval.propose(queries), model.catalogue)
+    np.testing.assert_equal(quick.score(queries, items), retrieval.score(queries, items))
