@@ -45,12 +45,18 @@ def recommendations(train: pd.DataFrame, histories: pd.DataFrame, folder: Path, 
 
 
 def own_items(histories: pd.DataFrame, by: Sequence[str]) -> pd.DataFrame:
-    """The rule: each user's top K by `count` or `latest`, completed with the commonest items."""
+    """The rule: each user's top K by `count`, `latest` or `popularity`, completed with the commonest items."""
     own = histories.groupby(["user", "item"])["time"].agg(count="size", latest="max").reset_index()
+    own["popularity"] = own.groupby("item")["count"].transform("sum")
     own = own.sort_values(list(by), ascending=False, kind="stable")
     commonest = pd.DataFrame({"item": histories["item"].value_counts().index[: 2 * K]})
     filling = histories[["user"]].drop_duplicates().merge(commonest, how="cross")
     return pd.concat([own, filling]).drop_duplicates(["user", "item"]).groupby("user").head(K)
+
+
+def most_bought(histories: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """Most counts are small, so it matters what breaks their ties."""
+    return {f"most bought, then {tie}": own_items(histories, ["count", tie]) for tie in ("latest", "popularity")}
 
 
 def scores(lists: pd.DataFrame, truth: pd.DataFrame) -> pd.DataFrame:
@@ -71,7 +77,7 @@ def compare(lists: Mapping[str, pd.DataFrame], truth: pd.DataFrame, metric: str)
     resamples = np.random.default_rng(0).integers(len(first), size=(2000, len(first)))
     print(f"{len(first):,} queries")
     for name, own in by_name.items():
-        line = f"{name:<24}" + "  ".join(f"{column}@{K} {value:.4f}" for column, value in own.mean().items())
+        line = f"{name:<30}" + "  ".join(f"{column}@{K} {value:.4f}" for column, value in own.mean().items())
         if own is not first:
             low, high = np.quantile((first - own)[metric].to_numpy()[resamples].mean(axis=1), [0.025, 0.975])
             line += f"  lead in {metric} {low:+.4f} to {high:+.4f}, {first[metric].mean() / own[metric].mean():.2f}x"
@@ -99,7 +105,7 @@ def retail(arguments: argparse.Namespace, flags: list[str]) -> None:
     if arguments.days:
         truth = later[later["time"] < RETAIL_CUT + pd.Timedelta(days=arguments.days)]
     lists = recommendations(train, train, arguments.out / "retail", flags)
-    compare({"model": lists, "most bought": own_items(train, ["count", "latest"])}, truth, "precision")
+    compare({"model": lists, **most_bought(train)}, truth, "precision")
 
 
 def tafeng(arguments: argparse.Namespace, flags: list[str]) -> None:
@@ -112,7 +118,7 @@ def tafeng(arguments: argparse.Namespace, flags: list[str]) -> None:
         train = events.drop(truth.index)
         histories = train[train["user"].isin(users)]
         lists = recommendations(train, histories, arguments.out / f"tafeng-{number}", flags)
-        means[users] = compare({"model": lists, "most bought": own_items(train, ["count", "latest"])}, truth, "recall")
+        means[users] = compare({"model": lists, **most_bought(train)}, truth, "recall")
     print(f"Mean of {len(folds)} folds:", pd.DataFrame([means[users] for users in folds]).mean().round(4).to_dict())
 
 
