@@ -28,14 +28,6 @@ class Members(NamedTuple):
     slots: Tensor
     bounds: Tensor
 
-    def padded(self) -> "Members":
-        """The same sets, with copies of the last event that have no share, up to a power of two in all."""
-        size = len(self.tokens)
-        places = torch.arange(2 ** (size - 1).bit_length())
-        events = places.clamp(max=size - 1)
-        shares = self.shares[events] * (places < size)
-        return Members(self.tokens[events], self.kinds[events], shares, self.slots[events], self.bounds)
-
 
 class Earlier(NamedTuple):
     """For each slot to predict, a row of the events that it and the slots before it show, newest first."""

@@ -8,7 +8,6 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import nextstop
 from tests.generated import write_kdd_folder
@@ -225,9 +224,3 @@ def test_updates_of_counts_score_as_a_new_fit(tmp_path):
     output = printed_by("updates", tmp_path / "clicks.csv", "--out", tmp_path, "--updates", 2, "--model", "transitions")
     scores = dict(re.findall(r"^(updated|new fit|not updated) .*?ndcg@10 ([\d.]+)", output, re.MULTILINE))
     assert scores["updated"] == scores["new fit"] != scores["not updated"]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_gpu_times_plain_and_replayed_steps(lines):
-    output = printed_by("gpu", lines, "sasrec", "width=16")
-    assert figure_after("Plain:", output) > 0 and figure_after("Replayed:", output) > 0

@@ -21,7 +21,7 @@ from zoo.networks.uploads import upload
 from zoo.store import Store
 
 MAX_KERNELS = {"sasrec": 430, "xlnet_smf": 510, "mlp_smf": 480, "gru_ms_smf": 560}
-"""In a step that is not replayed."""
+"""In one step."""
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -2,9 +2,8 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule
@@ -18,23 +17,11 @@ from zoo.networks.embeddings import ItemVectors, RowTable, SetVectors, table
 from zoo.networks.heads import Cells, MultiStageHead, RepeatHead, SoftmaxHead
 from zoo.networks.training.callbacks import Averaging
 from zoo.networks.training.optimiser import RowAdamW, rate_factor
-from zoo.networks.training.replay import Replayer
 from zoo.networks.uploads import upload
 
 
 class Network[Config: NetworkConfig](LightningModule, ABC):
     """Holds the item vectors, the head and the training. A subclass adds its layers and `encode`."""
-
-    replayable: ClassVar[bool]
-
-    def __init_subclass__(cls, replayable: bool = False) -> None:
-        """`replayable` lets a GPU replay steps as CUDA graphs, so that `encode` runs in Python only once for a shape.
-
-        It must then depend on nothing but the weights and the batch, and never read a tensor's values. A subclass may
-        change `encode`, so it does not inherit the promise.
-        """
-        super().__init_subclass__()
-        cls.replayable = replayable
 
     def __init__(self, config: Config, shape: Shape, session_width: int | None = None) -> None:
         """`session_width` is the size of what `encode` gives to an untied head, if not `config.width`."""
@@ -55,7 +42,6 @@ class Network[Config: NetworkConfig](LightningModule, ABC):
         """Turns a session that predicts the next event into one that predicts the next target."""
         self.averaging = Averaging(config.train.averaging)
         self._lacks_content = shape.content_width > 0
-        self._replayer: Callable[[Step], Tensor] | None = None
 
     @abstractmethod
     def encode(self, batch: Batch) -> Tensor:
@@ -73,7 +59,7 @@ class Network[Config: NetworkConfig](LightningModule, ABC):
         return sessions
 
     def training_step(self, step: Step) -> Tensor:
-        return (self._replayer or self.loss)(step) * step.weight
+        return self.loss(step) * step.weight
 
     def loss(self, step: Step) -> Tensor:
         """Summed over the step's targets."""
@@ -107,15 +93,7 @@ class Network[Config: NetworkConfig](LightningModule, ABC):
         self._lacks_content = False
 
     def transfer_batch_to_device(self, step: Step, device: torch.device, dataloader_idx: int) -> Step:
-        if self._replayer and step.batch.members:
-            step = step._replace(batch=step.batch._replace(members=step.batch.members.padded()))
         return upload(step, device)
-
-    def on_train_start(self) -> None:
-        self._replayer = Replayer(self) if self.replayable and self.device.type == "cuda" else None
-
-    def on_train_end(self) -> None:
-        self._replayer = None
 
     def configure_callbacks(self) -> list[Callback]:
         return [self.averaging]

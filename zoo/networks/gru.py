@@ -42,7 +42,7 @@ class Gru(nn.Module):
         return state
 
 
-class GruMsSmf(Network[GruConfig], replayable=True):
+class GruMsSmf(Network[GruConfig]):
     """A GRU over the latest items, then dense layers that also read the side features."""
 
     def __init__(self, config: GruConfig, shape: Shape) -> None:

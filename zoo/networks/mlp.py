@@ -15,7 +15,7 @@ def block(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, outputs, bias=False), BatchNorm(outputs), nn.PReLU())
 
 
-class MlpSmf(Network[MlpConfig], replayable=True):
+class MlpSmf(Network[MlpConfig]):
     """Three dense layers over the latest items, their features, and what is known of the coming event."""
 
     def __init__(self, config: MlpConfig, shape: Shape) -> None:

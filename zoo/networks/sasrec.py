@@ -36,7 +36,7 @@ class Block(nn.Module):
         return states + self.feed_forward(states)
 
 
-class SasRec(Network[SasRecConfig], replayable=True):
+class SasRec(Network[SasRecConfig]):
     """Transformer blocks over the sum of each event's item, position and feature vectors."""
 
     def __init__(self, config: SasRecConfig, shape: Shape) -> None:

@@ -21,12 +21,3 @@ def upload[Nested](value: Nested, device: torch.device) -> Nested:
     for place, part in zip(places, buffer.split(sizes), strict=True):
         leaves[place] = part.view(leaves[place].dtype).view(leaves[place].shape)
     return pytree.tree_unflatten(leaves, structure)
-
-
-def tensors_of(value: object) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
-def overwrite(target: list[Tensor], source: list[Tensor]) -> None:
-    """Copies the tensors of one upload into those of another with the same shapes, as one buffer."""
-    target[0].untyped_storage().copy_(source[0].untyped_storage(), non_blocking=True)

@@ -14,7 +14,7 @@ from zoo.networks.embeddings import FeatureVectors
 UNUSED = ("word_embedding.weight", "mask_emb", "r_s_bias", "seg_embed")
 
 
-class XLNetSmf(Network[XLNetConfig], replayable=True):
+class XLNetSmf(Network[XLNetConfig]):
     """XLNet over the sum of each event's item vector and a projection of its side features."""
 
     def __init__(self, config: XLNetConfig, shape: Shape) -> None:

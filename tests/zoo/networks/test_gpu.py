@@ -11,9 +11,7 @@ from datamodules.validation.splits import split_last
 from nextstop.specs import load_spec
 from tests.support import PURCHASES, baskets, context_in
 from zoo.devices import using_accelerator
-from zoo.networks.embeddings import RowTable
 from zoo.networks.model import build_network
-from zoo.networks.training.replay import Replayer
 from zoo.store import Store
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -37,29 +35,7 @@ def parts_of(events, name, loss):
 
 @pytest.mark.parametrize("loss", ["exact", "sampled"])
 @pytest.mark.parametrize("name", NETWORKS)
-def test_a_replayed_step_has_the_loss_and_gradients_of_a_plain_one(events, name, loss):
-    data, network = parts_of(events, name, loss)
-    for module in network.modules():
-        if isinstance(module, RowTable):
-            module.sparse = loss == "sampled"
-    network.on_train_start()
-    weights = [weight for weight in network.parameters() if weight.requires_grad]
-    for epoch in range(40):
-        step = network.transfer_batch_to_device(data.step(epoch, 0), GPU, 0)
-        outcomes = []
-        for compute in (lambda step: network.loss(step) * step.weight, network.training_step):
-            torch.manual_seed(epoch)
-            value = compute(step)
-            outcomes.append([value.detach(), *(grad.to_dense() for grad in torch.autograd.grad(value, weights))])
-        torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-3)
-        with torch.no_grad():  # a replay must read the weights as they are now
-            torch._foreach_add_(weights, outcomes[0][1:], alpha=-0.01)
-    assert 0 < len(network._replayer.graphs) < 40
-
-
-@pytest.mark.parametrize("loss", ["exact", "sampled"])
-@pytest.mark.parametrize("name", NETWORKS)
-def test_a_step_never_waits_for_the_gpu(events, name, loss, monkeypatch):
+def test_a_step_never_waits_for_the_gpu(events, name, loss):
     class Strict(Callback):
         def on_train_batch_start(self, trainer, *_):
             torch.cuda.set_sync_debug_mode("error" if trainer.global_step else "default")
@@ -67,11 +43,6 @@ def test_a_step_never_waits_for_the_gpu(events, name, loss, monkeypatch):
         def on_train_epoch_end(self, *_):
             torch.cuda.set_sync_debug_mode("default")
 
-    def capture_leniently(self, step, capture=Replayer._capture):
-        torch.cuda.set_sync_debug_mode("default")
-        return capture(self, step)
-
-    monkeypatch.setattr(Replayer, "_capture", capture_leniently)
     data, network = parts_of(events, name, loss)
     trainer = Trainer(devices=1, precision="bf16-mixed", max_steps=60, callbacks=[Strict()], **QUIET)
     try:

@@ -102,17 +102,6 @@ def test_huge_single_unknown_and_empty_steps_score_together_as_alone(fitted):
     np.testing.assert_allclose(np.vstack(alone), together, rtol=1e-3)
 
 
-@pytest.mark.parametrize("repeats", [True, False])
-def test_padding_the_members_changes_no_loss(repeats):
-    config = config_of("sasrec", {})
-    data = SequenceDataModule(EVENTS, config, repeats=repeats)
-    network, step = build_network(config, data.shape), data.step(0, 0)
-    members = step.batch.members.padded()
-    assert len(members.tokens) == 1024 > len(step.batch.members.tokens) > 512
-    padded = step._replace(batch=step.batch._replace(members=members))
-    torch.testing.assert_close(network.loss(padded), network.loss(step))
-
-
 def test_a_gru_of_one_lag_trains_only_the_weights_that_it_uses():
     config = config_of("gru_ms_smf", {"lags": 1})
     data = SequenceDataModule(EVENTS, config)
