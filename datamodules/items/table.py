@@ -21,6 +21,7 @@ from datamodules.tables.time_scales import NO_TIME
 from datamodules.tables.times import read_times
 from datamodules.tables.values import labels, text_of, texts
 from datamodules.utils import disk
+from datamodules.utils.arrays import padded
 from datamodules.vocabulary import NO_ITEM, Vocabulary
 
 ID_NAMES = [*(name for name in ITEMS if name.endswith("id")), "item", "id"]
@@ -61,15 +62,8 @@ def with_more_items(log: Log, source: DataSource | None) -> Log:
 
 def _with_room_for_new_items(log: Log) -> Log:
     """The items that the table does not list get no content, title or date."""
-
-    def padded(rows: np.ndarray, filler: object) -> np.ndarray:
-        shape = (len(log.vocabulary) - len(rows), *rows.shape[1:])
-        return np.concatenate([rows, np.full(shape, filler, rows.dtype)])
-
-    dates = log.events.available_from
-    content = {name: padded(rows, 0) for name, rows in log.events.content.items()}
-    events = replace(log.events, content=content, available_from=None if dates is None else padded(dates, UNDATED))
-    return replace(log, events=events, titles=padded(log.titles, ""))
+    n_items = len(log.vocabulary)
+    return replace(log, events=log.events.widened(n_items), titles=padded(log.titles, n_items, ""))
 
 
 def _with_table(log: Log, table: _ItemTable, vocabulary: Vocabulary) -> Log:

@@ -61,7 +61,7 @@ def select(values: np.ndarray, rows: Selection) -> np.ndarray:
     return disk.taken(values, disk.rows_where(rows) if rows.dtype == bool else rows)
 
 
-def padded(values: np.ndarray, length: int, filler: float = 0) -> np.ndarray:
+def padded(values: np.ndarray, length: int, filler: object = 0) -> np.ndarray:
     """The rows, with more of `filler` if they are fewer than `length`."""
     if len(values) >= length:
         return values
