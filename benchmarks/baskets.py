@@ -4,7 +4,7 @@ It calls the command line, and makes its splits and scores with pandas alone, so
 
     python benchmarks/baskets.py retail online_retail.csv.gz --out DIR [--days 30]
     python benchmarks/baskets.py tafeng tafeng.parquet --test-users tafeng_test_users.csv --out DIR
-    python benchmarks/baskets.py deskdrop deskdrop.csv.gz --out DIR [--after-cut | --days 7]
+    python benchmarks/baskets.py deskdrop deskdrop.csv.gz --out DIR [--live | --days 7]
 
 Other arguments, such as `--model buy_again`, go to `fit`.
 """
@@ -12,12 +12,14 @@ Other arguments, such as `--model buy_again`, go to `fit`.
 import argparse
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from live import through_server
 
 CLI = [sys.executable, str(Path(__file__).parent.parent / "cli.py")]
 K = 10
@@ -30,15 +32,33 @@ def command(*words: str | Path) -> None:
     subprocess.run([*CLI, *words], check=True)
 
 
-def recommendations(train: pd.DataFrame, histories: pd.DataFrame, folder: Path, flags: Sequence[str]) -> pd.DataFrame:
-    """Fits on one log, and gives the top K after each history of the other, as `user, item`."""
+def fit(train: pd.DataFrame, folder: Path, flags: Sequence[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     train.to_parquet(folder / "train.parquet", index=False)
-    histories.to_parquet(folder / "histories.parquet", index=False)
     started = time.time()
-    fit = ["fit", "--model", "auto", "--split", "none", "--overwrite", *flags]
-    command(*fit, "--data", folder / "train.parquet", "--out", folder / "run")
+    words = ["fit", "--model", "auto", "--split", "none", "--overwrite", *flags]
+    command(*words, "--data", folder / "train.parquet", "--out", folder / "run")
     print(f"{folder.name}: fitted in {time.time() - started:.0f} s")
+
+
+def served(later: pd.DataFrame, truth: pd.DataFrame, folder: Path) -> pd.DataFrame:
+    """The top K of the folder's run, from a server that is sent the later events up to each user's targets."""
+
+    def for_server(log: pd.DataFrame) -> pd.DataFrame:
+        dated = log.assign(time=pd.to_datetime(log["time"], unit="s"))
+        return dated.rename(columns={"user": "sequence"}).sort_values("time", kind="stable")
+
+    queries = for_server(truth.drop_duplicates("user"))
+    with tempfile.TemporaryDirectory() as scratch:
+        lists = through_server(for_server(later), queries, folder / "run", Path(scratch, "events.db"))
+    top = pd.DataFrame({"user": queries["sequence"], "item": [items[:K] for items in lists]})
+    return top.explode("item").astype({"item": truth["item"].dtype})
+
+
+def recommendations(train: pd.DataFrame, histories: pd.DataFrame, folder: Path, flags: Sequence[str]) -> pd.DataFrame:
+    """Fits on one log, and gives the top K after each history of the other, as `user, item`."""
+    fit(train, folder, flags)
+    histories.to_parquet(folder / "histories.parquet", index=False)
     recommend = ["recommend", "--run", str(folder / "run"), "--k", str(K)]
     command(*recommend, "--data", folder / "histories.parquet", "--out", folder / "lists.parquet")
     return pd.read_parquet(folder / "lists.parquet").rename(columns={"sequence_id": "user", "item_id": "item"})
@@ -133,9 +153,9 @@ def deskdrop_split(events: pd.DataFrame, arguments: argparse.Namespace) -> tuple
     later = targets[targets["time"] >= cut]
     if arguments.days:
         return before, before, later[later["time"] < cut + arguments.days * 86_400]
-    truth = first_steps(later) if arguments.after_cut else last_steps(targets)
+    truth = first_steps(later) if arguments.live else last_steps(targets)
     asked_at = events["user"].map(truth.groupby("user")["time"].first())
-    train = before if arguments.after_cut else events[~(events["time"] >= asked_at)]
+    train = before if arguments.live else events[~(events["time"] >= asked_at)]
     return train, events[events["time"] < asked_at], truth
 
 
@@ -149,13 +169,19 @@ def deskdrop(arguments: argparse.Namespace, flags: list[str]) -> None:
     def targets_of(log: pd.DataFrame) -> pd.DataFrame:
         return log[log["type"] != "VIEW"]
 
-    flags = [*flags, "--repeats", "allow"]
-    alone = recommendations(targets_of(train), targets_of(histories), arguments.out / "deskdrop-alone", flags)
+    def lists_of(name: str, view: Callable[[pd.DataFrame], pd.DataFrame], *own_flags: str) -> pd.DataFrame:
+        folder, all_flags = arguments.out / name, [*flags, "--repeats", "allow", *own_flags]
+        if not arguments.live:
+            return recommendations(view(train), view(histories), folder, all_flags)
+        fit(view(train), folder, all_flags)
+        return served(view(events.drop(train.index)), truth, folder)
+
+    alone = lists_of("deskdrop-alone", targets_of)
     # A user with views alone has no history there, and gets the targets that were commonest lately.
     latest = targets_of(train).nlargest(len(targets_of(train)) // 50 + K, "time")["item"].value_counts().index[:K]
     strangers = truth.loc[~truth["user"].isin(alone["user"]), ["user"]].drop_duplicates()
     lists = {
-        "model": recommendations(train, histories, arguments.out / "deskdrop", [*flags, "--target", "type!=VIEW"]),
+        "model": lists_of("deskdrop", lambda log: log, "--target", "type!=VIEW"),
         "on the targets alone": pd.concat([alone, strangers.merge(pd.DataFrame({"item": latest}), how="cross")]),
         "latest viewed first": own_items(histories[histories["type"] == "VIEW"], ["latest"]),
     }
@@ -172,7 +198,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--days", type=int, help="Predict a window from the cut, and not a step.")
     parser.add_argument("--test-users", type=Path, help="TaFeng: a table of fold and user_id.")
-    parser.add_argument("--after-cut", action="store_true", help="Deskdrop: the first targets after a cut in time.")
+    parser.add_argument("--live", action="store_true", help="Deskdrop: the first targets after a cut, from a server.")
     arguments, flags = parser.parse_known_args()
     if arguments.days:
         flags += ["--predict", f"{arguments.days}d"]

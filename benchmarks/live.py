@@ -37,11 +37,11 @@ def client_for(port: int) -> httpx.Client:
     return httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False, event_hooks=hooks)
 
 
-def through_server(later: pd.DataFrame, queries: pd.DataFrame, folder: Path) -> Lists:
+def through_server(later: pd.DataFrame, queries: pd.DataFrame, run: Path, journal: Path) -> Lists:
     """Before each query the server is sent all that happened before its time."""
     records = as_json(later)
     lists, sent = [], 0
-    with serving(folder / "run", "--events", folder / "scratch" / "events.db") as (port, _), client_for(port) as client:
+    with serving(run, "--events", journal) as (port, _), client_for(port) as client:
         for sequence, stop in zip(queries["sequence"], later["time"].searchsorted(queries["time"]), strict=True):
             for batch in itertools.batched(records[sent:stop], BATCH):
                 client.post("/events", json={"events": batch})
@@ -163,7 +163,7 @@ def main() -> None:
         moments = pd.Series(starts[starts.searchsorted(moments, side="right") - 1])
         own = gains(through_updates(events, queries, starts, folder), queries)
     else:
-        own = gains(through_server(later, queries, folder), queries)
+        own = gains(through_server(later, queries, folder / "run", folder / "scratch" / "events.db"), queries)
     rules = {window: gains(list(popular_lately(events, queries, moments, window)), queries) for window in WINDOWS}
     window = max(rules, key=lambda name: rules[name].mean())
     best = rules[window].mean()
