@@ -77,7 +77,7 @@ class Network[Config: NetworkConfig](LightningModule, ABC):
         return self.repeat_head.mix(probabilities, sessions[:, : self.session_width], batch)
 
     def setup(self, stage: str) -> None:
-        # Lightning warns that it will use this class's hook, as is meant: only the network knows whether it replays.
+        # Lightning warns that it will use this class's hook, which is what is meant.
         warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in `LightningModule` but")
         for module in self.modules():
             if isinstance(module, RowTable):  # NCCL cannot reduce sparse gradients
